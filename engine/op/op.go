@@ -67,6 +67,8 @@ type Attention struct {
 	// QNorm and KNorm, where present, act on each head before RoPE.
 	QNorm, KNorm *Norm
 	RoPE         *RoPE
+	// Sinks, where present, holds a score for each query head that joins its softmax unscaled, and has no value.
+	Sinks *Vector
 	// KeyScales and ValueScales hold the checkpoint's scale for each KV head of an
 	// fp8_e4m3 cache, or are nil. Any other cache ignores them.
 	KeyScales, ValueScales []float32

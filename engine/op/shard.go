@@ -15,13 +15,17 @@ func (p *Program) Layers() (layers int) {
 	return layers
 }
 
-// MostRanks returns how many ranks can share each layer: each needs a query head, and a row of every matrix.
+// MostRanks returns how many ranks can share each layer: each needs a query head, a row
+// of every matrix, and a whole group of every expert's inner columns.
 func (p *Program) MostRanks() int {
 	most := p.Logits().Width
 	for _, o := range p.Ops {
 		most = min(most, o.Writes().Width)
 		if attend, ok := o.(Attend); ok {
 			most = min(most, attend.Heads)
+		}
+		if experts, ok := o.(Experts); ok {
+			most = min(most, max(1, experts.Inner()/experts.innerUnit()))
 		}
 	}
 	return most
@@ -103,6 +107,8 @@ func (s *sharder) shard(o Op) Value {
 	case SwiGLU:
 		s.spread[o.Out.ID] = s.inner(o)
 		return s.part.SwiGLU(s.values[o.In.ID])
+	case Experts:
+		return s.experts(o)
 	case Add:
 		return s.part.Add(s.gathered(o.Residual), s.gathered(o.Delta))
 	case SampledRows:
@@ -184,6 +190,10 @@ func (s *sharder) attend(o Attend) Value {
 	}
 	if o.KeyScales != nil {
 		o.KeyScales, o.ValueScales = o.KeyScales[kv.first:][:kv.count], o.ValueScales[kv.first:][:kv.count]
+	}
+	if own := heads.of(s.rank); o.Sinks != nil {
+		sinks := quant.Cut(o.Sinks.Parts[0], quant.Slice{Rows: 1, Col: own.first, Cols: own.count})
+		o.Sinks = &Vector{Name: o.Sinks.Name, Len: own.count, Parts: []quant.Matrix{sinks}}
 	}
 	group := &s.part.Groups[o.Group]
 	o.Heads, o.KVHeads, o.Layer = heads.of(s.rank).count, kv.count, group.Layers

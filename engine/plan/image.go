@@ -17,10 +17,13 @@ type Image struct {
 	packing  Packing
 	matrices map[*op.Matrix][]PlacedPart
 	vectors  map[*op.Vector]int64
+	banks    map[*op.Matrix]PlacedBank
 	parts    []part
 	orders   []order
 	// lookedUp is the size of an embedding table that no product reads.
 	lookedUp int64
+	// unchosen is the size of the experts that one token does not go through.
+	unchosen int64
 }
 
 // PlacedPart says where some rows of a matrix are.
@@ -49,7 +52,7 @@ type order struct {
 
 // PlaceWeights lays out the weights in the order of their first use, each aligned to 256 bytes.
 func PlaceWeights(program *op.Program, dtype quant.DType, packing Packing) *Image {
-	image := &Image{packing: packing, matrices: map[*op.Matrix][]PlacedPart{}, vectors: map[*op.Vector]int64{}}
+	image := &Image{packing: packing, matrices: map[*op.Matrix][]PlacedPart{}, vectors: map[*op.Vector]int64{}, banks: map[*op.Matrix]PlacedBank{}}
 	var table *op.Matrix
 	for _, o := range program.Ops {
 		switch o := o.(type) {
@@ -66,7 +69,12 @@ func PlaceWeights(program *op.Program, dtype quant.DType, packing Packing) *Imag
 			}
 		case op.RMSNorm:
 			image.placeVector(o.Norm.Scale)
+		case op.Experts:
+			image.placeMixture(o.Mixture, dtype)
 		case op.Attend:
+			if o.Sinks != nil {
+				image.placeVector(o.Sinks)
+			}
 			for _, norm := range []*op.Norm{o.QNorm, o.KNorm} {
 				if norm != nil {
 					image.placeVector(norm.Scale)

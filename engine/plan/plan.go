@@ -74,7 +74,7 @@ type Plan struct {
 	// WeightBytes, BufferBytes and CacheBytes are allocated at load. ReserveBytes
 	// is set aside for the driver, graphs and libraries, or for the Go runtime.
 	WeightBytes, BufferBytes, CacheBytes, ReserveBytes int64
-	// WeightBytesPerToken is what decoding one token reads: all but an untied embedding table.
+	// WeightBytesPerToken is what decoding one token reads: all but an untied embedding table and the experts that it passes by.
 	WeightBytesPerToken int64
 	// Notes are whole sentences on what was chosen for the user.
 	Notes []string

@@ -29,9 +29,13 @@ func (p *Plan) Shard(whole *op.Program) *op.Program {
 	return whole.Shard(p.Split.Width(), p.Split.Layers, p.Rank)
 }
 
-// quantised leaves the embeddings and the head alone: they cost the most quality for their size.
+// quantised leaves the embeddings, routers and the head alone: they cost the most quality for their size.
 func quantised(program *op.Program, scheme quant.Scheme) *op.Program {
 	for i, o := range program.Ops {
+		if experts, ok := o.(op.Experts); ok && scheme != "" {
+			experts.GateUp, experts.Down = quantisedBank(*experts.GateUp, scheme), quantisedBank(*experts.Down, scheme)
+			program.Ops[i] = experts
+		}
 		linear, ok := o.(op.Linear)
 		if !ok || scheme == "" || linear.Out == program.Logits() {
 			continue

@@ -34,6 +34,8 @@ func (d *device) run(o op.Op, values [][]float32, rows []token, queries []step.Q
 		y, err = d.attend(o, values[o.QKV.ID], rows)
 	case op.SwiGLU:
 		y = SwiGLU(values[o.In.ID], o.Out.Width)
+	case op.Experts:
+		y, err = d.experts(o, values[o.In.ID], values[o.RouterIn.ID])
 	case op.Add:
 		y = Add(values[o.Residual.ID], values[o.Delta.ID])
 	case op.SampledRows:
@@ -103,7 +105,7 @@ func (d *device) attend(o op.Attend, qkv []float32, rows []token) ([]float32, er
 			keys, values = append(keys, kv.key...), append(values, kv.value...)
 		}
 		q := d.rotate(row(qkv, i, o.QKV.Width)[:qWidth], o.QNorm, t.pos, o.RoPE)
-		y = append(y, Attention(q, keys, values, o.Attention)...)
+		y = append(y, AttentionWithSinks(q, keys, values, d.vectors[o.Sinks], o.Attention)...)
 	}
 	return y, nil
 }

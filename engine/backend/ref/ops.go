@@ -86,6 +86,11 @@ func Cached(heads []float32, cache quant.DType, headDim int, scales []float32) [
 // token's heads; keys and values hold a row of KVHeads*HeadDim for each position
 // up to its own. Norms and RoPE have been applied; the window is applied here.
 func Attention(q, keys, values []float32, a op.Attention) []float32 {
+	return AttentionWithSinks(q, keys, values, nil, a)
+}
+
+// AttentionWithSinks is [Attention] with the values of a.Sinks, which may be nil.
+func AttentionWithSinks(q, keys, values, sinks []float32, a op.Attention) []float32 {
 	length, first := len(keys)/(a.KVHeads*a.HeadDim), 0
 	if a.Window > 0 {
 		first = max(0, length-a.Window)
@@ -99,6 +104,9 @@ func Attention(q, keys, values []float32, a op.Attention) []float32 {
 			best = max(best, scores[j])
 		}
 		sums, total := make([]float64, a.HeadDim), 0.0
+		if sinks != nil {
+			total = math.Exp(float64(sinks[head]) - best)
+		}
 		for j := first; j < length; j++ {
 			weight := math.Exp(scores[j] - best)
 			addScaled(sums, weight, row(values, j*a.KVHeads+kvHead, a.HeadDim))

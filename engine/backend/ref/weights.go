@@ -70,7 +70,10 @@ func (d *device) readWeights(o op.Op) (err error) {
 		return errors.Join(d.readMatrix(o.Weight), d.readVector(o.Weight.Bias))
 	case op.RMSNorm:
 		return d.readVector(o.Norm.Scale)
+	case op.Experts:
+		return d.readMixture(o.Mixture)
 	case op.Attend:
+		err = d.readVector(o.Sinks)
 		for _, norm := range []*op.Norm{o.QNorm, o.KNorm} {
 			if norm != nil {
 				err = errors.Join(err, d.readVector(norm.Scale))
