@@ -12,6 +12,8 @@ type Card struct {
 	SMs  int
 	// SharedBytes is the shared memory of one SM.
 	SharedBytes int
+	// Hopper is true where the kernels that only sm_90a has can run.
+	Hopper bool
 	// Code says which build of the kernels runs, such as "sm_90".
 	Code string
 }

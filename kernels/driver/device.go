@@ -72,7 +72,9 @@ func (d *device) open() (err error) {
 	d.onClose(d.stream.Destroy)
 	d.onClose(d.closeReaders)
 	d.startLibrary()
-	return nil
+	// Any module shows whether the build has machine code for this card, which Card must know.
+	_, err = d.module("exchange")
+	return err
 }
 
 func (d *device) describe() error {
@@ -105,6 +107,7 @@ func (d *device) describe() error {
 
 func (d *device) Card() choose.Card {
 	card := d.card
+	card.Hopper = card.Arch == 90 && d.ptxArch == 0
 	card.Code = fmt.Sprint("machine code for sm_", card.Arch)
 	if d.ptxArch != 0 {
 		card.Code = fmt.Sprint("PTX for compute_", d.ptxArch)

@@ -29,3 +29,5 @@ func Open() (cuda.Device, error) {
 	}
 	return driver.Open()
 }
+
+var openHopper = Open

@@ -12,3 +12,5 @@ const Emulated = true
 
 // Open returns a new emulated device.
 func Open() (cuda.Device, error) { return &emu.Device{}, nil }
+
+func openHopper() (cuda.Device, error) { return &emu.Device{Hopper: true}, nil }

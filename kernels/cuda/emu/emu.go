@@ -16,6 +16,8 @@ import (
 
 // Device does all work at once, as it is given.
 type Device struct {
+	// Hopper makes it a card that runs Hopper's own kernels.
+	Hopper    bool
 	mappings  [][]byte
 	image     *os.File
 	capturing *graph
@@ -23,6 +25,9 @@ type Device struct {
 
 // Card describes a small card, so that small shapes are split as large ones would be.
 func (d *Device) Card() choose.Card {
+	if d.Hopper {
+		return choose.Card{Name: "emulation", Arch: 90, SMs: 8, SharedBytes: 228 << 10, Hopper: true, Code: "C++"}
+	}
 	return choose.Card{Name: "emulation", Arch: 89, SMs: 8, SharedBytes: 100 << 10, Code: "C++"}
 }
 

@@ -35,7 +35,7 @@ struct Jump {
 };
 
 using WarpOp = void (*)(void* const* lanes);
-enum class State { kReady, kAtWarpOp, kAtBarrier, kDone };
+enum class State { kReady, kAtWarpOp, kAtBarrier, kPolling, kDone };
 
 struct Copy {
   void* to;
@@ -56,7 +56,7 @@ struct Index {
   unsigned x, y;
 };
 
-constexpr int kMaxThreads = 1024, kStackBytes = 64 << 10, kSharedRoom = 128 << 10;
+constexpr int kMaxThreads = 1024, kStackBytes = 64 << 10, kSharedRoom = 256 << 10;
 
 static Index threadIdx, blockIdx;
 static char* shared;
@@ -65,6 +65,7 @@ static Jump scheduler;
 static const char* kernel_name;
 static void (*kernel)(const void*);
 static const void* kernel_args;
+static bool progressed;  // whether any thread has got further in this pass over the block
 
 [[noreturn]] static void fail(const char* why) {
   fprintf(stderr, "%s, block (%u, %u), thread %u: %s\n", kernel_name, blockIdx.x, blockIdx.y, threadIdx.x, why);
@@ -77,6 +78,12 @@ static void pause_as(State state) {
 }
 
 static inline void wait_for_block() { pause_as(State::kAtBarrier); }
+
+template <class Condition>
+static inline void wait_until(Condition holds) {
+  while (!holds()) pause_as(State::kPolling);
+  progressed = true;
+}
 
 static inline void wait_for_warp(void* operands, WarpOp op) {
   current->op = op;
@@ -106,23 +113,25 @@ static void start_fiber(int thread) {
   scheduler.start(context);
 }
 
-// run_warp returns when all lanes are at a barrier or done.
+// run_warp returns when all lanes are at a barrier or done, or one waits for another warp.
 static void run_warp(int first) {
   for (;;) {
     void* operands[32];
-    int waiting = 0;
+    int waiting = 0, polling = 0;
     for (int lane = 0; lane < 32; lane++) {
       threadIdx.x = first + lane;
       current = &fibers[first + lane];
       if (current->state == State::kReady) scheduler.switch_to(current->jump);
       operands[lane] = current->operands;
-      if (current->state != State::kAtWarpOp) continue;
-      waiting++;
-      current->state = State::kReady;
-      if (current->op != fibers[first].op) fail("lanes are at different warp operations");
+      waiting += current->state == State::kAtWarpOp;
+      polling += current->state == State::kPolling;
     }
-    if (waiting == 0) return;
+    if (waiting == 0 || polling > 0) return;
     if (waiting != 32) fail("only some lanes reached a warp operation");
+    for (int lane = 0; lane < 32; lane++) {
+      fibers[first + lane].state = State::kReady;
+      if (fibers[first + lane].op != fibers[first].op) fail("lanes are at different warp operations");
+    }
     fibers[first].op(operands);
   }
 }
@@ -135,8 +144,10 @@ static void run_block(int threads) {
   }
   for (bool more = true; std::exchange(more, false);) {
     for (int first = 0; first < threads; first += 32) run_warp(first);
+    const bool polling = std::any_of(fibers, fibers + threads, [](const Fiber& f) { return f.state == State::kPolling; });
+    if (!std::exchange(progressed, !polling) && polling) fail("threads wait for each other");
     for (int i = 0; i < threads; i++) {
-      if (fibers[i].state != State::kAtBarrier) continue;
+      if (fibers[i].state != (polling ? State::kPolling : State::kAtBarrier)) continue;
       fibers[i].state = State::kReady;
       more = true;
     }
@@ -160,6 +171,7 @@ static void launch(const char* name, const int (&info)[3], int grid_x, int grid_
   for (int block = 0; block < grid_x * grid_y; block++) {
     blockIdx = {static_cast<unsigned>(block % grid_x), static_cast<unsigned>(block / grid_x)};
     memset(shared, 0xff, shared_bytes);
+    progressed = true;
     run_block(threads);
   }
 }
