@@ -1,4 +1,4 @@
-// The activation between an expert's two products.
+// The activation between an MLP's two products.
 //
 // Oracle  ref.Gated.
 #pragma once

@@ -1,6 +1,7 @@
 // What the matrix products share: y[rows, n] = x[rows, k] * w[n, k]^T.
 #pragma once
 
+#include "gate.cuh"
 #include "inputs.cuh"
 #include "weights.cuh"
 
@@ -17,6 +18,7 @@ struct Outputs {
   const float* bias;  // may be null
   int stride;
   Output kind;
+  Gate gate;  // of kSwiGLU
 
   DEVICE bool gated() const { return kind == Output::kSwiGLU; }
 
@@ -60,6 +62,6 @@ struct TileList {
     auto value = [&](int i) { return sum(i) * affines[i].x + affines[i].y; };
     const int i = (col / kTileRows << gated) * kTileRows + col % kTileRows;
     const float own = value(i);
-    out.write<T>(row, first * kTileRows + col, gated ? swiglu(own, value(i + kTileRows)) : own);
+    out.write<T>(row, first * kTileRows + col, gated ? out.gate(own, value(i + kTileRows)) : own);
   }
 };

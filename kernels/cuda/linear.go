@@ -1,6 +1,9 @@
 package cuda
 
 import (
+	"cmp"
+	"math"
+
 	"github.com/llmd/llmd/kernels/choose"
 	"github.com/llmd/llmd/kernels/pack"
 	"github.com/llmd/llmd/quant"
@@ -18,6 +21,11 @@ const (
 	ToSwiGLU
 )
 
+// Gate is op.Gate, the activation of [ToSwiGLU]. Its zero value stands for SiLU.
+type Gate struct{ Slope, Cubic, Limit, Shift float32 }
+
+func (g Gate) orSiLU() Gate { return cmp.Or(g, Gate{Slope: 1, Limit: math.MaxFloat32}) }
+
 // Linear is Y = X[Rows, K] * W^T + Bias. K and YStride are multiples of 8.
 type Linear struct {
 	Y, X Ptr
@@ -29,6 +37,7 @@ type Linear struct {
 	Bias             Ptr
 	Rows, K, YStride int
 	Output           Output
+	Gate             Gate
 	// Prepared is room for X in 16 bits, where it has a norm or a part prepares its
 	// inputs. Ungated is room for the 16-bit product before a SwiGLU.
 	Prepared, Ungated Ptr
@@ -67,6 +76,7 @@ type outputArgs struct {
 	y, bias Ptr
 	stride  int32
 	kind    Output
+	gate    Gate
 }
 
 // product is one part of a Linear.
@@ -119,7 +129,7 @@ func (q *Queue) part(l Linear, w Weights, first int) product {
 		Shape: choose.Shape{Rows: l.Rows, N: w.N, K: l.K, Gated: l.Output == ToSwiGLU, Format: w.Format},
 		in:    q.inputs(l.X, l.Norm, w.Order, w.Format.Layout.Inputs), prepared: l.Prepared, places: w.Places,
 		w:   w.args(l.K),
-		out: outputArgs{l.Y + Ptr(4*first), 0, int32(l.YStride), l.Output},
+		out: outputArgs{l.Y + Ptr(4*first), 0, int32(l.YStride), l.Output, l.Gate.orSiLU()},
 	}
 	if l.Output == ToHalf {
 		p.out.y = l.Y + Ptr(2*first)

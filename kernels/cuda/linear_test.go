@@ -1,11 +1,13 @@
 package cuda_test
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"testing"
 
 	"github.com/llmd/llmd/engine/backend/ref"
+	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/kernels/choose"
 	"github.com/llmd/llmd/kernels/cuda"
 	"github.com/llmd/llmd/kernels/cuda/cudatest"
@@ -25,6 +27,7 @@ type productCase struct {
 	output                  cuda.Output
 	biased, normed, ordered bool
 	layouts                 []quant.Example
+	gate                    op.Gate
 }
 
 func TestDenseProductsMatchTheReference(t *testing.T) {
@@ -83,6 +86,16 @@ func TestEveryLayoutMatchesTheReferenceInEveryProduct(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestEveryProductAppliesItsGate(t *testing.T) {
+	r := newRig(t, quant.F16)
+	for _, gate := range []op.Gate{op.GELU, {Slope: 1.702, Limit: 0.7, Shift: 1}} {
+		for _, c := range []productCase{{by: choose.Gemv, rows: 2}, {by: choose.Gemm, rows: 9}} {
+			c.n, c.k, c.output, c.biased, c.gate, c.layouts = 64, 128, cuda.ToSwiGLU, true, gate, []quant.Example{dense}
+			r.checkProduct(c)
+		}
+	}
 }
 
 func TestAMatrixMayMixLayouts(t *testing.T) {
@@ -175,7 +188,7 @@ func (r *rig) checkProduct(c productCase) {
 	width := len(want) / c.rows
 	if c.output == cuda.ToSwiGLU {
 		width /= 2
-		want = ref.SwiGLU(want, width)
+		l.Gate, want = cuda.Gate(c.gate), ref.Gated(want, width, cmp.Or(c.gate, op.SiLU))
 	}
 	l.YStride = choose.CeilDiv(width, 8) * 8
 	size, inFloat := c.rows*l.YStride, c.output == cuda.ToFloat || c.output == cuda.AddToFloat
