@@ -14,6 +14,8 @@ type Attention struct {
 	Out, QKV Ptr
 	// Shares and Arrivals have the sizes that Heads gives; Arrivals starts as zeros.
 	Shares, Arrivals Ptr
+	// Sinks holds op.Attention.Sinks in fp32, or is zero.
+	Sinks Ptr
 }
 
 // WorkList is an array of choose.Work on the device.
