@@ -17,7 +17,12 @@ import (
 	"github.com/llmd/llmd/ctl/client"
 )
 
-var benchRows = []string{"load", "decode", "prefill", "ttft", "concurrency", httpRow}
+var (
+	usualRows = []string{"load", "decode", "prefill", "ttft", "concurrency"}
+	benchRows = slices.Concat(usualRows, []string{httpRow, agentRow, mixedRow, saturatedRow})
+	// usualFloods have three of the sizes for which TensorRT-LLM publishes figures.
+	usualFloods = []flood{{2048, 128, 128}, {512, 1000, 1000}, {256, 2048, 128}}
+)
 
 const (
 	maxBenchStreams = 10_000
@@ -37,6 +42,9 @@ type bench struct {
 
 	outputTokens, prefillTokens, shortTokens int
 	streams, streamTokens                    int
+	historyTokens, turnTokens                int
+	mixedStreams, arrivals, arrivalTokens    int
+	floods                                   []flood
 
 	llmd  *client.Client
 	model *client.ModelInfo
@@ -55,6 +63,7 @@ type benchReport struct {
 func (a *app) benchCommand() *cobra.Command {
 	b := &bench{
 		app: a, runs: 3, warmUps: 1, outputTokens: 128, prefillTokens: 4096, shortTokens: 32, streams: 200, streamTokens: 128,
+		historyTokens: 32768, turnTokens: 200, mixedStreams: 32, arrivals: 4, arrivalTokens: 8192,
 		// Set in full, so that a model's own defaults do not change the work.
 		sampling: client.Sampling{Temperature: new(0.8), TopP: new(0.95), TopK: new(0), MinP: new(0.0), RepetitionPenalty: new(1.0)},
 	}
@@ -71,11 +80,18 @@ A config.json in place of MODEL stands for random weights of that shape.
   prefill      a long prompt's tokens, over the time to its first output token
   ttft         the time to the first token of a short prompt
   concurrency  many streams' tokens a second, once all have begun, and end to end
-  http         the same through /v1/completions, as a share of the socket's; it
-               runs only if --rows names it, and sends $LLMD_API_KEY
 
-Prompts are random token ids, so none hits the prefix cache. Sampling is on, at
-temperature 0.8 and top-p 0.95. Each row runs unmeasured, then --runs times.`,
+These run only if --rows names them:
+
+  http         concurrency through /v1/completions, as a share of the socket's;
+               it sends $LLMD_API_KEY
+  agent        the time to the first token of the next turn of a long chat
+  mixed        the gaps between streams' tokens while long prompts prefill
+  saturated    output tokens over the whole time, for requests offered at once
+
+Except in agent, prompts are random token ids, so none hits the prefix cache.
+Sampling is on, at temperature 0.8 and top-p 0.95. Each row runs unmeasured,
+then --runs times.`,
 		Example: `  llmctl bench -m smol --rows decode,ttft
   llmctl bench ./Llama-3.1-8B/config.json --runs 5 --json`,
 		Args: optionalArg("MODEL"),
@@ -98,7 +114,7 @@ temperature 0.8 and top-p 0.95. Each row runs unmeasured, then --runs times.`,
 	}
 	flags := cmd.Flags()
 	a.addModelFlag(cmd, &b.name)
-	flags.Var(list(&b.rows, parseRow), "rows", "measure this `LIST` of rows (default: all but http)")
+	flags.Var(list(&b.rows, parseRow), "rows", "measure this `LIST` of rows (default: the first five)")
 	completeFlag(cmd, "rows", oneOf(benchRows...))
 	size := func(target *int, name string, parse func(string) (int, error), usage string) {
 		flags.Var(into(target, parse), name, fmt.Sprintf("%s (default %d)", usage, *target))
@@ -109,7 +125,13 @@ temperature 0.8 and top-p 0.95. Each row runs unmeasured, then --runs times.`,
 	size(&b.prefillTokens, "prefill-tokens", parseCount, "prefill: a prompt of `N` tokens")
 	size(&b.shortTokens, "short-prompt-tokens", parseCount, "decode, ttft: a prompt of `N` tokens")
 	size(&b.streams, "streams", between(1, maxBenchStreams), "concurrency: `N` streams")
-	size(&b.streamTokens, "stream-prompt-tokens", parseCount, "concurrency: prompts of `N` tokens")
+	size(&b.streamTokens, "stream-prompt-tokens", parseCount, "concurrency, mixed: the streams have prompts of `N` tokens")
+	size(&b.historyTokens, "history-tokens", between(1, 1<<24), "agent: `N` tokens of the chat are cached")
+	size(&b.turnTokens, "turn-tokens", between(1, 1<<24), "agent: a turn adds about `N` tokens")
+	size(&b.mixedStreams, "mixed-streams", between(1, maxBenchStreams), "mixed: `N` streams decode")
+	size(&b.arrivals, "arrivals", between(1, maxBenchStreams), "mixed: `N` long prompts arrive")
+	size(&b.arrivalTokens, "arrival-tokens", parseCount, "mixed: each has `N` tokens")
+	flags.Var(list(&b.floods, parseFlood), "floods", "saturated: a `LIST` of REQUESTSxIN/OUT (default 2048x128/128,512x1000/1000,256x2048/128)")
 	flags.BoolVar(&asJSON, "json", false, "print JSON, with every run's figure")
 	addSamplingFlags(flags, &b.sampling)
 	loadFlags = a.addLoadFlags(cmd, &b.own.Options)
@@ -125,6 +147,9 @@ func parseRow(text string) (string, error) {
 
 // choose settles the model and the rows.
 func (b *bench) choose(args []string, loadFlags *pflag.FlagSet) (err error) {
+	if b.floods == nil {
+		b.floods = usualFloods
+	}
 	if len(args) == 0 {
 		loadFlags.VisitAll(func(flag *pflag.Flag) {
 			if flag.Changed {
@@ -135,7 +160,7 @@ func (b *bench) choose(args []string, loadFlags *pflag.FlagSet) (err error) {
 			return usagef("the load row needs a MODEL that bench loads itself")
 		}
 		if b.rows == nil {
-			b.rows = benchRows[1 : len(benchRows)-1]
+			b.rows = usualRows[1:]
 		}
 		return err
 	}
@@ -143,7 +168,7 @@ func (b *bench) choose(args []string, loadFlags *pflag.FlagSet) (err error) {
 		return usagef("give a MODEL to load or -m for a loaded one, not both")
 	}
 	if b.rows == nil {
-		b.rows = benchRows[:len(benchRows)-1]
+		b.rows = usualRows
 	}
 	if strings.HasSuffix(args[0], ".json") && !loadFlags.Changed("load-format") {
 		b.own.Options.LoadFormat = "dummy"
@@ -232,7 +257,11 @@ func (b *bench) repeat(ctx context.Context, t test) ([]result, error) {
 		if run < 0 && t.row == "load" {
 			continue // the model has been loaded once
 		}
-		samples, err := t.measure(ctx)
+		measure := t.measure
+		if run < 0 && t.warmUp != nil {
+			measure = t.warmUp
+		}
+		samples, err := measure(ctx)
 		if err != nil {
 			return nil, err
 		}

@@ -110,3 +110,34 @@ func TestAnInterruptedBenchUnloadsItsModel(t *testing.T) {
 		t.Errorf("got %+v after %q", got, calls)
 	}
 }
+
+func TestGapsAreThoseThatOverlapThePrompts(t *testing.T) {
+	streams := timeline{{{1, 1}, {2, 1}, {12, 3}, {15, 1}, {35, 1}, {99, 1}}, {{9, 1}, {30, 1}, {80, 1}}}
+	gaps := streams.gaps(10, 30)
+	if !slices.Equal(gaps, []time.Duration{3, 10, 20, 21}) || percentile(gaps, 99) != 21 || percentile(gaps, 50) != 10 {
+		t.Errorf("got the gaps %d", gaps)
+	}
+}
+
+func TestFloodsAreParsedWhole(t *testing.T) {
+	if f, err := parseFlood("30X1000/128"); f != (flood{30, 1000, 128}) || err != nil {
+		t.Errorf("got %+v, %v", f, err)
+	}
+	for _, text := range []string{"", "128/128", "3x4/5/6", "3x4/5k", "0x4/5", "3x-4/5", "10001x4/5"} {
+		if f, err := parseFlood(text); err == nil {
+			t.Errorf("%q gave %+v", text, f)
+		}
+	}
+}
+
+func TestSaturatedOffersEveryRequestAfterAShortWarmUp(t *testing.T) {
+	daemon := counting(0)
+	daemon.Models = []string{"tiny"}
+	start(t, daemon)
+	got := llmctl(t.Context(), "bench --rows saturated --floods 11x20/17,2x5/1 --runs 1", "")
+	wantParts(t, got.stdout, "saturated_20_17", "11 x (20 in, 17 out)", "saturated_5_1")
+	calls := strings.Join(daemon.Calls(), "\n")
+	if whole, short := strings.Count(calls, "maxTokens = (value = 17)"), strings.Count(calls, "maxTokens = (value = 16)"); whole != 11 || short != 8 {
+		t.Errorf("%d whole requests and %d short ones, in %s", whole, short, calls)
+	}
+}

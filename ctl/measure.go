@@ -20,6 +20,8 @@ type test struct {
 	tokens    int
 	sizeFlags string
 	measure   func(context.Context) ([]sample, error)
+	// warmUp, if set, takes the place of measure in the unmeasured runs.
+	warmUp func(context.Context) ([]sample, error)
 }
 
 // sample is one figure from one run.
@@ -46,20 +48,31 @@ func (r *result) add(value float64) {
 	r.Min, r.Max, r.Median = sorted[0], sorted[last], (sorted[last/2]+sorted[(last+1)/2])/2
 }
 
+func formatWork(streams, prompt, output int) string {
+	return fmt.Sprintf("%s x (%s in, %s out)", formatCount(streams), formatCount(prompt), formatCount(output))
+}
+
 func (b *bench) tests() []test {
-	shape := func(streams, prompt, output int) string {
-		return fmt.Sprintf("%s x (%s in, %s out)", formatCount(streams), formatCount(prompt), formatCount(output))
+	sized := func(row string, streams, prompt, output int, sizeFlags string, measure func(context.Context) ([]sample, error)) test {
+		return test{row: row, work: formatWork(streams, prompt, output), tokens: prompt + output, sizeFlags: sizeFlags, measure: measure}
 	}
-	return []test{
+	const streamFlags = "--stream-prompt-tokens or --output-tokens"
+	mixed := sized(mixedRow, b.arrivals, b.arrivalTokens, 1, "--arrival-tokens or --stream-prompt-tokens", b.measureMixed)
+	mixed.work += fmt.Sprintf(" beside %s streams", formatCount(b.mixedStreams))
+	mixed.tokens = max(mixed.tokens, b.streamTokens+2)
+	tests := []test{
 		{row: "load", work: formatBytes(b.model.Plan.WeightBytes) + " of weights", measure: b.measureLoad},
-		{"decode", shape(1, b.shortTokens, b.outputTokens), b.shortTokens + b.outputTokens, "--output-tokens", b.measureDecode},
-		{"prefill", shape(1, b.prefillTokens, 1), b.prefillTokens + 1, "--prefill-tokens", b.measurePrefill},
-		{"ttft", shape(1, b.shortTokens, 1), b.shortTokens + 1, "--short-prompt-tokens", b.measureFirstToken},
-		{"concurrency", shape(b.streams, b.streamTokens, b.outputTokens), b.streamTokens + b.outputTokens,
-			"--stream-prompt-tokens or --output-tokens", b.measureConcurrency},
-		{httpRow, shape(b.streams, b.streamTokens, b.outputTokens), b.streamTokens + b.outputTokens,
-			"--stream-prompt-tokens or --output-tokens", b.measureHTTP},
+		sized("decode", 1, b.shortTokens, b.outputTokens, "--output-tokens", b.measureDecode),
+		sized("prefill", 1, b.prefillTokens, 1, "--prefill-tokens", b.measurePrefill),
+		sized("ttft", 1, b.shortTokens, 1, "--short-prompt-tokens", b.measureFirstToken),
+		sized("concurrency", b.streams, b.streamTokens, b.outputTokens, streamFlags, b.measureConcurrency),
+		sized(httpRow, b.streams, b.streamTokens, b.outputTokens, streamFlags, b.measureHTTP),
+		b.agent(), mixed,
 	}
+	for _, f := range b.floods {
+		tests = append(tests, b.saturated(f))
+	}
+	return tests
 }
 
 func (b *bench) measureLoad(ctx context.Context) ([]sample, error) {
@@ -163,6 +176,11 @@ type recorder func(ctx context.Context, req client.GenerateRequest, start time.T
 
 // race starts streams together, each on a new random prompt, and records their tokens.
 func (b *bench) race(ctx context.Context, record recorder, streams, promptTokens, outputTokens int) (timeline, error) {
+	requests := b.randomRequests(streams, promptTokens, outputTokens)
+	return runTogether(ctx, record, requests, time.Now())
+}
+
+func (b *bench) randomRequests(streams, promptTokens, outputTokens int) []client.GenerateRequest {
 	requests := make([]client.GenerateRequest, streams)
 	for i := range requests {
 		prompt := make([]int32, promptTokens)
@@ -174,9 +192,12 @@ func (b *bench) race(ctx context.Context, record recorder, streams, promptTokens
 			Sampling: b.sampling, MaxTokens: &outputTokens, IgnoreEOS: true,
 		}
 	}
-	t := make(timeline, streams)
+	return requests
+}
+
+func runTogether(ctx context.Context, record recorder, requests []client.GenerateRequest, start time.Time) (timeline, error) {
+	t := make(timeline, len(requests))
 	group, groupCtx := errgroup.WithContext(ctx)
-	start := time.Now()
 	for i, req := range requests {
 		group.Go(func() (err error) {
 			t[i], err = record(groupCtx, req, start)
