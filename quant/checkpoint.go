@@ -16,8 +16,8 @@ type Source interface {
 	Matrix(module string, rows, cols int) (Matrix, error)
 	// Table is Matrix for a module whose rows are looked up; see [Layout.CanLookUp].
 	Table(module string, rows, cols int) (Matrix, error)
-	// Vector returns a tensor such as "model.norm.weight".
-	Vector(name string, length int) (Matrix, error)
+	// Vector returns a tensor such as "model.norm.weight", as one row whatever its shape.
+	Vector(name string, shape ...int) (Matrix, error)
 	// CacheScales returns an attention module's scales for an E4M3 cache, one for each KV head, or nils.
 	CacheScales(module string, heads int) (keys, values []float32, err error)
 	// Has reports whether a module's weight is stored.
@@ -122,8 +122,16 @@ func (c *checkpoint) Table(module string, rows, cols int) (Matrix, error) {
 	return c.dense(module+".weight", rows, cols, []int{rows, cols})
 }
 
-func (c *checkpoint) Vector(name string, length int) (Matrix, error) {
-	return c.dense(name, 1, length, []int{length})
+func (c *checkpoint) Vector(name string, shape ...int) (Matrix, error) {
+	return c.dense(name, 1, valuesIn(shape), shape)
+}
+
+func valuesIn(shape []int) int {
+	count := 1
+	for _, size := range shape {
+		count *= size
+	}
+	return count
 }
 
 func (c *checkpoint) dense(name string, rows, cols int, shape []int) (Matrix, error) {

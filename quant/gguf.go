@@ -176,10 +176,10 @@ func (g *GGUF) Table(module string, rows, cols int) (Matrix, error) {
 	return g.Matrix(module, rows, cols)
 }
 
-func (g *GGUF) Vector(name string, length int) (Matrix, error) {
-	v, err := g.checkpoint.Vector(name, length)
+func (g *GGUF) Vector(name string, shape ...int) (Matrix, error) {
+	v, err := g.checkpoint.Vector(name, shape...)
 	if err == nil && g.noise != nil {
-		return g.noise.Vector(name, length)
+		return g.noise.Vector(name, shape...)
 	}
 	return v, err
 }

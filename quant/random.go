@@ -72,7 +72,8 @@ func (r *random) Table(module string, rows, cols int) (Matrix, error) {
 	return tiled{r.noise, r.madeUp, int(crc32.ChecksumIEEE([]byte(module))), rows, cols}, nil
 }
 
-func (r *random) Vector(name string, length int) (Matrix, error) {
+func (r *random) Vector(name string, shape ...int) (Matrix, error) {
+	length := valuesIn(shape)
 	if strings.HasSuffix(name, ".bias") {
 		return r.Table(name, 1, length)
 	}

@@ -12,18 +12,20 @@ import (
 
 // binder fills a struct's tagged fields from a source. The tags are:
 //
-//	weight  the module's name; braces list modules to stack; on a slice, the prefix of its numbered items
-//	shape   the names of the rows' and the columns' sizes, or of a norm's length
+//	weight  the module's name; braces list modules to stack; on a struct or a slice, the prefix of its fields or numbered items
+//	shape   the names of the rows' and the columns' sizes, or of a norm's length, or of each dimension of a vector's tensor
 //	cut     how ranks may share the matrix
 //	bias    the switch that gives the matrix a bias
 //	fused   the one module that holds the stack, where the switch "fused" is on
 //	if      the switch without which the field stays nil
 //	tied    the module that stands in when embeddings are tied and this one is not stored
 //	lookup  marks a table whose rows are looked up
+//	plain   marks a norm that stores its scale, where the switch "zeroCentred" makes the others store it less 1
 //	scales  the attention module whose cache scales an [op.Attention] gets
 type binder struct {
 	source quant.Source
 	config *config
+	naming naming
 	sizes  map[string]count
 	on     switches
 
@@ -39,7 +41,7 @@ var cuts = map[string]op.Cut{"rows": op.CutRows, "heads": op.CutHeads, "columns"
 
 func newBinder(source quant.Source, c *config) *binder {
 	return &binder{
-		source: source, config: c, matrices: map[string]*op.Matrix{}, values: map[quant.DType]int64{},
+		source: source, config: c, naming: namingOf(source, c), matrices: map[string]*op.Matrix{}, values: map[quant.DType]int64{},
 		sizes: map[string]count{
 			"vocab": c.Vocab, "hidden": c.Hidden, "inner": c.Inner,
 			"head": *c.HeadDim, "queries": c.Heads * *c.HeadDim, "keys": *c.KVHeads * *c.HeadDim,
@@ -63,7 +65,7 @@ func (b *binder) fields(v reflect.Value, prefix string) error {
 		if tag.Get("weight") == "" || tag.Get("if") != "" && !b.on[tag.Get("if")] {
 			continue
 		}
-		name := prefix + tag.Get("weight")
+		name := prefix + b.naming.stored(tag.Get("weight"))
 		var err error
 		switch target := field.Addr().Interface().(type) {
 		case **op.Matrix:
@@ -72,12 +74,19 @@ func (b *binder) fields(v reflect.Value, prefix string) error {
 			} else {
 				*target, err = b.matrix(name, tag)
 			}
+		case **op.Vector:
+			*target = &op.Vector{Name: name}
+			err = b.extend(*target, name, b.shape(tag)...)
 		case *op.Norm:
 			err = b.norm(target, name, tag)
 		case **op.Norm:
 			*target = new(op.Norm)
 			err = b.norm(*target, name, tag)
 		default:
+			if field.Kind() == reflect.Struct {
+				err = b.fields(field, name+".")
+				break
+			}
 			for j := 0; j < field.Len() && err == nil; j++ {
 				err = b.fields(field.Index(j), fmt.Sprintf("%s.%d.", name, j))
 			}
@@ -90,7 +99,7 @@ func (b *binder) fields(v reflect.Value, prefix string) error {
 }
 
 func (b *binder) matrix(name string, tag reflect.StructTag) (*op.Matrix, error) {
-	if twin := tag.Get("tied"); twin != "" && b.config.Tied && !b.source.Has(name) && (b.source.Has(twin) || b.matrices[twin] != nil) {
+	if twin := b.naming.stored(tag.Get("tied")); twin != "" && b.config.Tied && !b.source.Has(name) && (b.source.Has(twin) || b.matrices[twin] != nil) {
 		name = twin
 	}
 	if m := b.matrices[name]; m != nil {
@@ -150,14 +159,29 @@ func (b *binder) cacheScales(a *op.Attention, module string) (err error) {
 
 func (b *binder) norm(n *op.Norm, module string, tag reflect.StructTag) error {
 	*n = op.Norm{Scale: &op.Vector{Name: module + ".weight"}, Eps: b.config.Eps}
-	return b.extend(n.Scale, n.Scale.Name, int(b.sizes[tag.Get("shape")]))
+	err := b.extend(n.Scale, n.Scale.Name, b.shape(tag)...)
+	if b.on["zeroCentred"] && tag.Get("plain") == "" && b.config.format.Method != quant.MethodGGUF { // whose files have added the 1
+		n.Scale = derive(n.Scale, func(stored []float32, i int) float32 { return 1 + stored[i] })
+	}
+	return err
 }
 
-func (b *binder) extend(v *op.Vector, name string, length int) error {
-	part, err := b.source.Vector(name, length)
+func (b *binder) shape(tag reflect.StructTag) (shape []int) {
+	for size := range strings.FieldsSeq(tag.Get("shape")) {
+		shape = append(shape, int(b.sizes[size]))
+	}
+	return shape
+}
+
+func (b *binder) extend(v *op.Vector, name string, shape ...int) error {
+	part, err := b.source.Vector(name, shape...)
+	if err != nil {
+		return err
+	}
+	_, length := part.Shape()
 	v.Len, v.Parts = v.Len+length, append(v.Parts, part)
 	b.parameters += int64(length)
-	return err
+	return nil
 }
 
 func (b *binder) commonestType() quant.DType {

@@ -40,6 +40,7 @@ type config struct {
 	TorchDType string `json:"torch_dtype"`
 	EOS        tokens `json:"eos_token_id"`
 	ropeKeys
+	deltaKeys
 
 	path   string
 	family family
@@ -80,7 +81,12 @@ func readConfig(path string) (*config, error) {
 	if c.format, err = kind.Detect(path); err != nil {
 		return nil, err
 	}
-	if err := quant.ReadJSON(path, c); err != nil {
+	if f.nested {
+		keys, err = c.readNested()
+	} else {
+		err = quant.ReadJSON(path, c)
+	}
+	if err != nil {
 		return nil, err
 	}
 	c.Type = f.name
@@ -121,6 +127,9 @@ var neutral = map[string][]any{
 	"scale_depth":                 nil,
 	"dual_chunk_attention_config": nil,
 	"per_layer_config":            nil,
+	"linear_conv_kernel_dim":      {4.0},
+	"attn_output_gate":            {true},
+	"output_gate_type":            {"silu", "swish"},
 	"num_experts":                 {0.0},
 	"num_local_experts":           {0.0},
 }

@@ -37,8 +37,8 @@ func (c consolidated) Table(module string, rows, cols int) (quant.Matrix, error)
 	return c.Source.Table(mistralNames.Replace(module), rows, cols)
 }
 
-func (c consolidated) Vector(name string, length int) (quant.Matrix, error) {
-	return c.Source.Vector(mistralNames.Replace(name), length)
+func (c consolidated) Vector(name string, shape ...int) (quant.Matrix, error) {
+	return c.Source.Vector(mistralNames.Replace(name), shape...)
 }
 
 func (c consolidated) Has(module string) bool { return c.Source.Has(mistralNames.Replace(module)) }

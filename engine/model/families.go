@@ -13,6 +13,9 @@ type family struct {
 	name string
 	// classes are the entries of "architectures" that generate text.
 	classes []string
+	// wrapper, if set, is the multimodal model that holds this one, and nested says that the config is one of those.
+	wrapper wrapper
+	nested  bool
 	// defaults gives absent keys the values that transformers does.
 	defaults func() *config
 	// implements lists the keys of [neutral] that the family heeds.
@@ -24,12 +27,18 @@ type family struct {
 
 var families = []family{llamaFamily, mistralFamily, qwen2Family, qwen3Family, phi3Family}
 
+func (f family) isNamed(modelType string, classes []string) bool {
+	generates := slices.ContainsFunc(classes, func(class string) bool { return slices.Contains(f.classes, class) })
+	return modelType == f.name && len(classes) == 0 || generates && (modelType == f.name || modelType == "")
+}
+
 func findFamily(path, modelType string, classes []string) (family, error) {
 	var supported []string
 	for _, f := range families {
-		generates := slices.ContainsFunc(classes, func(class string) bool { return slices.Contains(f.classes, class) })
-		if modelType == f.name && len(classes) == 0 || generates && (modelType == f.name || modelType == "") {
+		if f.isNamed(modelType, classes) {
 			return f, nil
+		} else if f.wrapper.name != "" && f.unwrapped().isNamed(modelType, classes) {
+			return f.unwrapped(), nil
 		}
 		supported = append(supported, f.classes[0])
 	}

@@ -144,8 +144,8 @@ func (s ggufSource) Table(module string, rows, cols int) (quant.Matrix, error) {
 	return s.Source.Table(ggufNames.Replace(module), rows, cols)
 }
 
-func (s ggufSource) Vector(name string, length int) (quant.Matrix, error) {
-	v, err := s.Source.Vector(ggufNames.Replace(name), length)
+func (s ggufSource) Vector(name string, shape ...int) (quant.Matrix, error) {
+	v, err := s.Source.Vector(ggufNames.Replace(name), shape...)
 	if err == nil && s.interleaves(name) {
 		v = interleavedBias{v, s.interleavedHead}
 	}

@@ -55,7 +55,10 @@ func newLlama(c *config, b *binder, on switches, window *count, firstWindowed co
 	if err := b.bind(m, on); err != nil {
 		return nil, err
 	}
-	c.rope.rotatePartly(m.Layers)
+	for i := range m.Layers {
+		l := &m.Layers[i]
+		l.QNorm, l.KNorm = c.rope.rotatePartly(l.QKV, l.QNorm, l.KNorm)
+	}
 	return m, nil
 }
 

@@ -139,13 +139,15 @@ func (m *Model) bind(c *config) error {
 	} else if format != "" {
 		m.Quantization, m.Format = c.format.Method, format
 	}
-	m.notes = append(m.notes, notes...)
+	if m.notes = append(m.notes, notes...); c.family.nested {
+		m.notes = append(m.notes, textOnlyNote)
+	}
 
 	var spare []string
 	for _, name := range m.source.Unused() {
 		switch {
 		case strings.HasSuffix(name, "rotary_emb.inv_freq"): // old checkpoints store what the config determines
-		case strings.HasPrefix(name, "model.layers."), c.consolidated && strings.HasPrefix(name, "layers."):
+		case strings.HasPrefix(name, b.naming.stored("model.layers.")), c.consolidated && strings.HasPrefix(name, "layers."):
 			return quant.Errorf(quant.ErrDamaged, "the checkpoint holds tensor %.200q, for which %s has no place; %s", name, filepath.Base(c.path), quant.SameModel)
 		default:
 			spare = append(spare, name)

@@ -9,26 +9,49 @@ import (
 
 const partialKey = "partial_rotary_factor"
 
-// rotatePartly suits layers to a RoPE that turns only the start of each head, on back ends
+// rotatePartly suits a layer to a RoPE that turns only the start of each head, on back ends
 // that turn all of it. A score is the same in any order that queries and keys share, so
 // their rows move to where the pairs that stay still meet frequencies of zero.
-func (r rope) rotatePartly(layers []llamaLayer) {
-	head, turned := int(r.headDim), int(r.turned())
-	if turned == head {
-		return
+// It returns what replaces the head norms, which may be nil.
+func (r rope) rotatePartly(qkv *op.Matrix, qNorm, kNorm *op.Norm) (q, k *op.Norm) {
+	head, moving := int(r.headDim), int(r.turned())/2
+	if 2*moving == head {
+		return qNorm, kNorm
+	}
+	stored := paired(head, moving)
+	for i, part := range qkv.Parts[:2] {
+		rows, _ := part.Shape()
+		qkv.Parts[i] = picked{part, rows, stored}
 	}
 	// Back ends give those pairs RoPE's amplitude too, so they are first divided by it.
-	var undo *op.Norm
-	if amplitude := float32(r.amplitude()); amplitude != 1 {
-		half := append(slices.Repeat([]float32{1}, turned/2), slices.Repeat([]float32{1 / amplitude}, (head-turned)/2)...)
-		undo = gains(slices.Concat(half, half))
+	amplitude := float32(r.amplitude())
+	if qNorm == nil && amplitude == 1 {
+		return nil, nil
+	} else if qNorm == nil {
+		qNorm = gains(slices.Repeat([]float32{1}, head))
+		kNorm = qNorm
 	}
-	for i := range layers {
-		l := &layers[i]
-		l.QNorm, l.KNorm = undo, undo
-		for part, stored := range l.QKV.Parts[:2] {
-			l.QKV.Parts[part] = paired{stored, head, turned}
+	suit := func(n *op.Norm) *op.Norm {
+		return &op.Norm{Eps: n.Eps, Scale: derive(n.Scale, func(scale []float32, i int) float32 {
+			if i%(head/2) < moving {
+				return scale[stored(i)]
+			}
+			return scale[stored(i)] / amplitude
+		})}
+	}
+	return suit(qNorm), suit(kNorm)
+}
+
+// paired returns where each row is stored. A head is stored as [a b | c d], where a turns with b, and is read as [a c | b d].
+func paired(head, moving int) func(row int) int {
+	return func(row int) int {
+		switch within := row % head; {
+		case within < moving || within >= head/2+moving:
+			return row
+		case within < head/2:
+			return row + moving
 		}
+		return row + moving - head/2
 	}
 }
 
@@ -51,35 +74,5 @@ func (c constants) Shape() (rows, cols int) { return 1, len(c) }
 
 func (c constants) Read(dst []byte, s quant.Slice) error {
 	quant.F32.Encode(dst, c[s.Col:][:s.Rows*s.Cols])
-	return nil
-}
-
-// paired is stored with each head as [a b | c d], where a turns with b, and is read as [a c | b d].
-type paired struct {
-	quant.Matrix
-	head, turned int
-}
-
-func (m paired) Order() []int32 { return quant.Order(m.Matrix) }
-
-func (m paired) Read(dst []byte, s quant.Slice) error {
-	size, moving, half := int(m.Layout().Bytes(1, s.Cols)), m.turned/2, m.head/2
-	for done := 0; done < s.Rows; {
-		row, shift, end := s.Row+done, 0, m.head
-		within := row % m.head
-		switch {
-		case within < moving:
-			end = moving
-		case within < half:
-			shift, end = moving, half
-		case within < half+moving:
-			shift, end = moving-half, half+moving
-		}
-		run := quant.Slice{Row: row + shift, Rows: min(end-within, s.Rows-done), Col: s.Col, Cols: s.Cols}
-		if err := m.Matrix.Read(dst[done*size:][:run.Rows*size], run); err != nil {
-			return err
-		}
-		done += run.Rows
-	}
 	return nil
 }

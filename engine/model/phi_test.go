@@ -103,7 +103,7 @@ func TestAnySliceOfPairedRowsIsInOrder(t *testing.T) {
 		first := rapid.IntRange(0, len(want)).Draw(t, "first")
 		got := make([]float32, rapid.IntRange(0, len(want)-first).Draw(t, "rows"))
 		data := make([]byte, 4*len(got))
-		err := paired{numbered{}, 2 * half, 2 * moving}.Read(data, quant.Slice{Row: first, Rows: len(got), Cols: 1})
+		err := picked{numbered{}, len(want), paired(2*half, moving)}.Read(data, quant.Slice{Row: first, Rows: len(got), Cols: 1})
 		if quant.F32.Decode(got, data); err != nil || !slices.Equal(got, want[first:][:len(got)]) {
 			t.Fatalf("got rows %v (%v) of %v", got, err, want)
 		}
