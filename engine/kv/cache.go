@@ -90,6 +90,11 @@ func (c *Cache) Admit(s *Sequence, tokens []int32, maxHit, spare int) (hit int, 
 	return hit, true
 }
 
+// Cached returns how many leading tokens an admission would now find in the cache.
+func (c *Cache) Cached(s *Sequence, tokens []int32) int {
+	return c.longestPrefix(s, tokens) * step.PageSize
+}
+
 // longestPrefix returns the most leading pages after which every group has all
 // that the next token attends to. A windowed group may lack earlier ones.
 func (c *Cache) longestPrefix(s *Sequence, tokens []int32) (pages int) {

@@ -48,6 +48,11 @@ func (s *Scheduler) Commit() []Event {
 	s.oldest = (s.oldest + 1) % len(s.flights)
 	s.inFlight--
 	s.totals.Steps++
+	s.totals.Busy += f.Busy
+	if s.wanted {
+		s.totals.Stalled += f.Idle
+	}
+	s.learnPace(&f.Step)
 	s.events = s.events[:0]
 
 	next := 0
@@ -62,6 +67,7 @@ func (s *Scheduler) Commit() []Event {
 		}
 		s.land(f.seqs[i], span.Pos+span.Len, f.Results[first:firstDraw], f.Results[firstDraw:next])
 	}
+	s.wanted = s.inFlight+len(s.running)+len(s.waiting) > 0
 	// An idle scheduler keeps no finished request alive.
 	clear(f.seqs)
 	clear(f.steered)

@@ -13,7 +13,13 @@ type flight struct {
 	seqs, steered []*sequence
 	// short is set when a running sequence got no page, so that no newcomer takes one.
 	short bool
+	// decodes counts the leading spans of one token. streaming says that somebody waits for each step.
+	decodes   int
+	streaming bool
 }
+
+// has reports whether a prompt is in the step already.
+func (f *flight) has(q *sequence) bool { return slices.Contains(f.seqs[f.decodes:], q) }
 
 func newFlight(l plan.Limits, groups int) flight {
 	return flight{
@@ -35,8 +41,8 @@ func newFlight(l plan.Limits, groups int) flight {
 // Prefill and decode are one rule: close the gap between the tokens known and
 // those scheduled, within the step's budget. Gaps of one token go first, so no
 // prompt stalls a decode. They cannot use up the budget, which has a token and a
-// query for every slot, so no decode stalls the oldest prompt. Nor do one user's
-// prompts stall another's, which may start with half of what is left.
+// query for every slot, so no decode stalls the oldest prompt. Nor does that stall
+// a much shorter one, or another user's, which may have half of what is left.
 func (s *Scheduler) Plan() *step.Step {
 	if s.inFlight == len(s.flights) {
 		return nil
@@ -54,14 +60,15 @@ func (s *Scheduler) Plan() *step.Step {
 			s.schedule(f, q, budget)
 		}
 	}
-	decodes := len(f.Tokens)
-	budget = min(budget, decodes+mostPromptTokens)
+	f.decodes, f.streaming = len(f.Tokens), s.streaming()
+	budget = min(budget, f.decodes+min(mostPromptTokens, s.paced(f, s.deepestPrompt())))
 	if len(s.shares) > 1 {
 		s.freeSlotsFairly()
-		s.admitWhile(f, (decodes+budget)/2, s.passesPrompts)
+		s.admitWhile(f, (f.decodes+budget)/2, s.passesPrompts)
 	}
+	s.passShortPrompts(f, (f.decodes+budget)/2)
 	for i := 0; i < len(s.running); i++ {
-		if q := s.running[i]; q.gap() > 1 && !slices.Contains(f.seqs[decodes:], q) {
+		if q := s.running[i]; q.gap() > 1 && !f.has(q) {
 			s.schedule(f, q, budget)
 		}
 	}
@@ -89,7 +96,7 @@ func (s *Scheduler) admitWhile(f *flight, budget int, eligible func(*sequence) b
 
 // schedule adds as much of a sequence's gap as the budget and the free pages allow.
 func (s *Scheduler) schedule(f *flight, q *sequence, budget int) {
-	want := q.fit(s.room(f, q, budget), s.limits.MaxQueries-len(f.Queries))
+	want := q.fit(min(s.room(f, q, budget), s.paced(f, q.scheduled)), s.limits.MaxQueries-len(f.Queries))
 	for want > 0 {
 		if n := s.cache.Grow(&q.pages, q.scheduled, want, len(s.running)-1); n > 0 {
 			f.add(q, n)

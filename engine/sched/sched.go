@@ -10,6 +10,7 @@ package sched
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/llmd/llmd/engine/kv"
 	"github.com/llmd/llmd/engine/op"
@@ -36,6 +37,8 @@ type Stats struct {
 	Steps, Preemptions    int64
 	// CachedTokens is the part of PromptTokens that the prefix cache served.
 	PromptTokens, CachedTokens, OutputTokens int64
+	// Busy is the device's time in steps, and Stalled its time between steps while it had requests to run.
+	Busy, Stalled time.Duration
 }
 
 // Scheduler serves each user's requests in the order of their arrival.
@@ -59,6 +62,10 @@ type Scheduler struct {
 	oldest, inFlight int
 	events           []Event
 	totals           Stats
+	// gapWork is the work of prompts that fits in streamGap, and 0 until a step has been timed.
+	gapWork float64
+	// wanted says that work was left when the last step ended.
+	wanted bool
 }
 
 // New returns a scheduler with no request.

@@ -22,8 +22,9 @@ type sequence struct {
 	// scored counts the prompt's rows that need no score, or no longer do.
 	scored int
 	// cachedTokens is the prefix hit of the first admission, which sets started.
-	cachedTokens           int
-	started, paused, ended bool
+	// Before that, if probed is set, it is what the cache once held.
+	cachedTokens                   int
+	probed, started, paused, ended bool
 	// stuck says why its guide cannot go on.
 	stuck error
 

@@ -2,7 +2,10 @@
 // and what comes back.
 package step
 
-import "slices"
+import (
+	"slices"
+	"time"
+)
 
 // PageSize is the number of tokens in a page of the cache.
 const PageSize = 16
@@ -28,6 +31,9 @@ type Step struct {
 	// Steers lists the draws that wait for the host, by ascending query. At the
 	// launch only their Query is set.
 	Steers []Steer
+	// Busy is the time from the step's first kernel to the end of its last, and Idle the
+	// time before it since the step before. A back end with a clock of its own fills them in.
+	Busy, Idle time.Duration
 }
 
 // Steer is what the host adds to a draw, once it knows all the tokens before it.

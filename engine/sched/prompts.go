@@ -1,0 +1,108 @@
+package sched
+
+import (
+	"slices"
+	"time"
+
+	"github.com/llmd/llmd/engine/step"
+)
+
+const (
+	// streamGap is how long a step should take while somebody reads a stream, whose every token waits for it.
+	streamGap = 45 * time.Millisecond
+	// costlyDepth is about the position at which a token's attention costs as much as its products.
+	costlyDepth = 16384
+	// tileRows is the height of a large product's tiles. Rows short of a whole one cost as much.
+	tileRows = 128
+	// lookAhead is how many waiting sequences are searched for a short prompt.
+	lookAhead = 64
+)
+
+// tokenWork is the cost of a prompt's token at a position, where the first costs 1.
+func tokenWork(pos int) float64 { return 1 + float64(pos)/costlyDepth }
+
+// learnPace sets the work of prompts that fits in streamGap, from a step that the device timed.
+// Its decodes count as a fixed cost, for which the next few steps correct.
+func (s *Scheduler) learnPace(done *step.Step) {
+	tokens, work := 0, 0.0
+	for _, span := range done.Spans {
+		if span.Len > 1 {
+			tokens += span.Len
+			work += float64(span.Len) * tokenWork(span.Pos)
+		}
+	}
+	if tokens >= leastPortion && done.Busy > 0 {
+		s.gapWork = work * float64(streamGap) / float64(done.Busy*time.Duration(s.stages))
+	}
+}
+
+// streaming reports whether a foreground request is past its prompt.
+func (s *Scheduler) streaming() bool {
+	return slices.ContainsFunc(s.running, func(q *sequence) bool { return !q.Background && q.gap() == 1 })
+}
+
+// paced returns how many tokens of a prompt may join a step from a position on. Under
+// hundreds of decodes, which leave little of streamGap, throughput comes first.
+func (s *Scheduler) paced(f *flight, pos int) int {
+	if !f.streaming || s.gapWork == 0 {
+		return s.limits.MaxStepTokens
+	}
+	tokens := max(int(s.gapWork/tokenWork(pos)), 2*f.decodes)
+	return max(leastPortion, (f.decodes+tokens)/tileRows*tileRows-f.decodes)
+}
+
+// deepestPrompt returns the furthest position that a prompt in progress has reached.
+func (s *Scheduler) deepestPrompt() (pos int) {
+	for _, q := range s.running {
+		if q.gap() > 1 {
+			pos = max(pos, q.scheduled)
+		}
+	}
+	return pos
+}
+
+// passShortPrompts gives a budget to the prompts with the least left to do, if that is at most
+// half of what the oldest has left. Prompts of like length keep their order, which ends them soonest.
+func (s *Scheduler) passShortPrompts(f *flight, budget int) {
+	oldest := slices.IndexFunc(s.running, func(q *sequence) bool { return q.gap() > 1 })
+	if oldest < 0 {
+		return
+	}
+	for most := s.running[oldest].gap() / 2; len(f.Tokens) < budget && len(f.Queries) < s.limits.MaxQueries; {
+		q := s.shortestPrompt(f, most)
+		if q == nil || q.queue == &s.waiting && !s.admit(f, q) {
+			return
+		}
+		if s.schedule(f, q, budget); q.gap() > 1 {
+			return
+		}
+	}
+}
+
+// shortestPrompt returns the foreground prompt with the fewest tokens left, or nil if all have more than most.
+func (s *Scheduler) shortestPrompt(f *flight, most int) (shortest *sequence) {
+	consider := func(q *sequence, left int) {
+		if left <= most && !q.Background {
+			shortest, most = q, left-1
+		}
+	}
+	for _, q := range s.running {
+		if q.gap() > 1 && !f.has(q) {
+			consider(q, q.gap())
+		}
+	}
+	if len(s.waiting) == 0 || len(s.freeSlots) == 0 || f.short {
+		return shortest
+	}
+	fewest := s.nextInLine().share.running
+	for _, q := range s.waiting[:min(lookAhead, len(s.waiting))] {
+		if q.started || q.share.running > fewest {
+			continue
+		}
+		if !q.probed { // once is enough for a guess, and a long prefix takes a while
+			q.probed, q.cachedTokens = true, s.cache.Cached(&q.pages, q.tokens[:q.firstQuery()])
+		}
+		consider(q, len(q.tokens)-q.cachedTokens)
+	}
+	return shortest
+}
