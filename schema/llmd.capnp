@@ -398,6 +398,8 @@ struct ModelStatus {
   idleSeconds @16 :Float64;    # 0 while it has requests.
   incoming @17 :Text;          # The source of a model that is loading to replace this one.
   aliases @18 :List(Text);     # Further names that requests may use.
+  gpuBusySeconds @19 :Float64; # The time in steps since the load, by the (first) card's own clock. 0 on the CPU.
+  gpuStalledSeconds @20 :Float64;  # The time between steps while there were requests to run.
 }
 
 struct Fault {

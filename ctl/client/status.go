@@ -77,6 +77,10 @@ type ModelStatus struct {
 	Incoming string `json:"incoming,omitempty"`
 	// Aliases are further names that requests may use.
 	Aliases []string `json:"aliases,omitempty"`
+	// GPUBusySeconds is the time in steps since the load, by the card's own clock, and GPUStalledSeconds
+	// the time between steps while there were requests to run. Both are 0 on the CPU.
+	GPUBusySeconds    float64 `json:"gpu_busy_seconds,omitempty"`
+	GPUStalledSeconds float64 `json:"gpu_stalled_seconds,omitempty"`
 }
 
 // Fault is the failure of a worker.
@@ -170,6 +174,8 @@ func decodeModelStatus(s schema.ModelStatus) ModelStatus {
 		Pinned:                s.Pinned(),
 		KeepAliveSeconds:      decodeOptional(must(s.KeepAliveSeconds())),
 		IdleSeconds:           s.IdleSeconds(),
+		GPUBusySeconds:        s.GpuBusySeconds(),
+		GPUStalledSeconds:     s.GpuStalledSeconds(),
 		Incoming:              must(s.Incoming()),
 		Aliases:               decodeTexts(must(s.Aliases())),
 	}

@@ -92,6 +92,10 @@ var figures = []figure{
 		[]string{"llmd_output_tokens_total"}},
 	{counter, "Times that a request gave up its pages to another.", func(s lifecycle.Status) float64 { return float64(s.Counters.Preemptions) },
 		[]string{"llmd_preemptions_total"}},
+	{counter, "The GPU's time in steps, by its own clock.", func(s lifecycle.Status) float64 { return s.Counters.Busy.Seconds() },
+		[]string{"llmd_gpu_busy_seconds_total"}},
+	{counter, "The GPU's time between steps while there were requests to run.", func(s lifecycle.Status) float64 { return s.Counters.Stalled.Seconds() },
+		[]string{"llmd_gpu_stalled_seconds_total"}},
 	{counter, "Times that a model's worker was replaced.", func(s lifecycle.Status) float64 { return float64(s.Counters.Restarts) },
 		[]string{"llmd_worker_restarts_total"}},
 }

@@ -47,6 +47,8 @@ func (c *codec) putModelStatus(to schema.ModelStatus, m lifecycle.Status) {
 	to.SetTokensPerSecond(n.OutputRate)
 	to.SetPromptTokensPerSecond(n.PromptRate)
 	to.SetPreemptions(uint64(n.Preemptions))
+	to.SetGpuBusySeconds(n.Busy.Seconds())
+	to.SetGpuStalledSeconds(n.Stalled.Seconds())
 	to.SetMemoryBytes(uint64(m.MemoryBytes))
 	to.SetPinned(m.Pinned)
 	to.SetIdleSeconds(m.Idle.Seconds())

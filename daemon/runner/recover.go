@@ -208,8 +208,7 @@ func (r *Runner) detach(settled bool) (planned bool) {
 		r.failures = 0
 	}
 	r.worker, r.outbox = nil, nil
-	r.meter.preemptions += r.meter.counters.Preemptions
-	r.meter.counters = wire.Counters{}
+	r.meter.retire()
 	planned = r.resizing != nil
 	r.adjourn(!planned)
 	return planned

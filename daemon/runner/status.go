@@ -18,7 +18,9 @@ type Status struct {
 	PagesUsed, PagesTotal int64
 	// Usage counts each request once, however many workers have had it.
 	Usage
-	Preemptions            int64
+	Preemptions int64
+	// Busy and Stalled are those of [wire.Counters], over all workers.
+	Busy, Stalled          time.Duration
 	PromptRate, OutputRate float64
 	Restarts               int
 	LastFault              Fault
@@ -38,12 +40,13 @@ type Fault struct {
 
 // meter keeps a Runner's figures across its workers.
 type meter struct {
-	counters    wire.Counters
-	preemptions int64 // of earlier workers
-	restarts    int
-	lastFault   Fault
-	idleSince   time.Time
-	total       Usage
+	counters wire.Counters
+	// earlier sums the preemptions and the times of the workers before this one.
+	earlier   wire.Counters
+	restarts  int
+	lastFault Fault
+	idleSince time.Time
+	total     Usage
 	// recent is a ring with an entry for each second.
 	recent [rateSeconds + 1]struct {
 		second int64
@@ -62,6 +65,14 @@ func (m *meter) count(now time.Time, used Usage) {
 	}
 	bucket.add(used)
 	m.total.add(used)
+}
+
+// retire ends the counters of a worker.
+func (m *meter) retire() {
+	m.earlier.Preemptions += m.counters.Preemptions
+	m.earlier.Busy += m.counters.Busy
+	m.earlier.Stalled += m.counters.Stalled
+	m.counters = wire.Counters{}
 }
 
 func (m *meter) rates(now time.Time) (prompt, output float64) {
@@ -83,7 +94,8 @@ func (r *Runner) Status() Status {
 	running := min(int(m.counters.Running), len(r.sequences))
 	status := Status{
 		Running: running, Waiting: len(r.sequences) - running, PagesUsed: m.counters.PagesUsed, PagesTotal: m.counters.PagesTotal,
-		Usage: m.total, Preemptions: m.preemptions + m.counters.Preemptions, Restarts: m.restarts, LastFault: m.lastFault, IdleSince: m.idleSince,
+		Usage: m.total, Preemptions: m.earlier.Preemptions + m.counters.Preemptions, Restarts: m.restarts, LastFault: m.lastFault, IdleSince: m.idleSince,
+		Busy: m.earlier.Busy + m.counters.Busy, Stalled: m.earlier.Stalled + m.counters.Stalled,
 	}
 	status.PromptRate, status.OutputRate = m.rates(time.Now())
 	if r.worker != nil {

@@ -17,6 +17,8 @@ const (
 	CUDAWorkspaceBytes = choose.MaxSplitBlocks * choose.SplitBytes
 	// CUDAPatches is the number of words of state that one upload can change.
 	CUDAPatches = 1 << 16
+	// CUDATimesBytes is the room before a step's results for when it began and ended.
+	CUDATimesBytes = 16
 	// CUDAProbeBytes is the room in which ranks try their links.
 	CUDAProbeBytes = 4 << 20
 
@@ -132,7 +134,7 @@ func PlaceCUDABuffers(program *op.Program, limits Limits) (*CUDABuffers, error) 
 		return nil, fmt.Errorf("the page tables and counts of %d sequences pass 16 GiB; lower --max-num-seqs", slots)
 	}
 	b.Shares, b.Arrivals = take(shares), take(arrivals)
-	b.ResultBytes = limits.MaxQueries * resultBytes
+	b.ResultBytes = CUDATimesBytes + limits.MaxQueries*resultBytes
 	b.Input, b.Results = take(int64(b.InputBytes)), take(int64(b.ResultBytes))
 	b.SteerBytes = limits.MaxSeqs * (steerBytes + 4*step.MaskWords(program.Logits().Width) + 8*step.MaxBiases)
 	b.Steers = take(int64(b.SteerBytes))

@@ -158,6 +158,7 @@ func (g *Group) await(steps int) error {
 
 // fetch gives a step its results, which in a group of one stage are in rank 0's own copy.
 func (g *Group) fetch(s, own *step.Step) error {
+	s.Busy, s.Idle = own.Busy, own.Idle
 	if withResults(s); g.replies == nil {
 		copy(s.Results, own.Results)
 		return nil

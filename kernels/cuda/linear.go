@@ -99,7 +99,7 @@ func (q *Queue) Linear(l Linear) {
 		}
 		l.Y, l.YStride, l.Output = l.Ungated, n, ToHalf
 		q.Linear(l)
-		q.swiGLU(out, l.Ungated, l.Rows, n/2)
+		q.swiGLU(out, l.Ungated, l.Rows, n/2, l.Gate)
 		return
 	}
 	first := 0

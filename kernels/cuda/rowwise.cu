@@ -7,6 +7,7 @@
 // Needs   Widths are multiples of 8.
 // Oracle  ref.RMSNorm, ref.SwiGLU.
 #include "linear.cuh"
+#include "ptx_rows.cuh"
 
 // Patch writes a list of words: new page table entries, biases and token counts.
 struct Patch : Block<256> {
@@ -33,6 +34,7 @@ struct Embed : Block<256> {
     const Half* table;
     const Row* rows;
     const int* last_tokens;  // by slot, for a row whose token the host has yet to see
+    uint64_t* began;         // takes the time; may be null
     int width;
     int first, tokens;  // the table's; the other tokens get zeros
   };
@@ -40,6 +42,7 @@ struct Embed : Block<256> {
   static DEVICE void run(const Args& a) {
     await_previous();
     release_next();
+    if (a.began && blockIdx.x + threadIdx.x == 0) *a.began = nanoseconds();
     const Row row = a.rows[blockIdx.x];
     const int token = (row.token >= 0 ? row.token : a.last_tokens[row.slot]) - a.first;
     float* out = a.out + int64_t{blockIdx.x} * a.width;
@@ -52,6 +55,19 @@ struct Embed : Block<256> {
   }
 };
 EXPORT_KERNEL_16(embed, Embed)
+
+// Stamp notes the time at which all kernels before it have ended.
+struct Stamp : Block<32> {
+  struct Args {
+    uint64_t* time;
+  };
+
+  static DEVICE void run(const Args& a) {
+    await_previous();
+    if (threadIdx.x == 0) *a.time = nanoseconds();
+  }
+};
+EXPORT_KERNEL(stamp, Stamp)
 
 // Prepare gives a block to each row of a product's inputs.
 template <class T>
@@ -138,7 +154,7 @@ struct Rescale : Block<128> {
       if (a.out.gated()) {
         load(other, a, up, row, outputs + col);
 #pragma unroll
-        for (int i = 0; i < 8; i++) v[i] = swiglu(v[i], other[i]);
+        for (int i = 0; i < 8; i++) v[i] = a.out.gate(v[i], other[i]);
       }
       if (a.out.gated() || a.out.kind == Output::kHalf) {
         store8<T>(static_cast<Half*>(a.out.y) + at, v);
@@ -162,6 +178,7 @@ struct SwiGLU : Block<256> {
     Half* out;
     const Half* gate_up;
     int width;  // of out
+    Gate gate;
   };
 
   static DEVICE void run(const Args& a) {
@@ -174,7 +191,7 @@ struct SwiGLU : Block<256> {
     load8<T>(gate, a.gate_up + 2 * row + col);
     load8<T>(up, a.gate_up + 2 * row + a.width + col);
 #pragma unroll
-    for (int i = 0; i < 8; i++) gate[i] = swiglu(gate[i], up[i]);
+    for (int i = 0; i < 8; i++) gate[i] = a.gate(gate[i], up[i]);
     store8<T>(a.out + row + col, gate);
   }
 };

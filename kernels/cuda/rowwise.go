@@ -34,7 +34,9 @@ func (q *Queue) Patch(words, patches Ptr, count int) {
 // Embed widens a row of Table into the fp32 Out for each of Rows.
 type Embed struct {
 	Out, Table, Rows, LastTokens Ptr
-	Width                        int32
+	// Began, unless zero, takes the time as [Queue.Stamp] gives it.
+	Began Ptr
+	Width int32
 	// The table has that many Tokens, from First on. The others get zeros.
 	First, Tokens int32
 }
@@ -44,12 +46,18 @@ func (q *Queue) Embed(rows int, e Embed) {
 	launch(q, q.rowwise("embed"), rows, 1, e)
 }
 
+// Stamp writes the card's clock, in 64 bits of nanoseconds, once all earlier kernels have ended.
+func (q *Queue) Stamp(at Ptr) { launch(q, kernelName{module: "rowwise", name: "stamp"}, 1, 1, at) }
+
 // Lookup is Embed for a packed table, of integer or 4-bit codes. It ignores e.Table.
 func (q *Queue) Lookup(rows int, e Embed, table Weights) {
 	type args struct {
 		w                     weightArgs
 		out, rows, lastTokens Ptr
 		first                 int32
+	}
+	if e.Began != 0 {
+		q.Stamp(e.Began)
 	}
 	name := kernelName{module: "lookup", name: "lookup", source: string(table.Format.Layout.Code), dtype: q.dtype}
 	launch(q, name, rows, choose.CeilDiv(int(e.Width), 4*pack.RecordCols), args{table.args(int(e.Width)), e.Out, e.Rows, e.LastTokens, e.First})
@@ -59,12 +67,13 @@ func (q *Queue) rowwise(name string) kernelName {
 	return kernelName{module: "rowwise", name: name, dtype: q.dtype}
 }
 
-func (q *Queue) swiGLU(out, gateUp Ptr, rows, width int) {
+func (q *Queue) swiGLU(out, gateUp Ptr, rows, width int, gate Gate) {
 	type args struct {
 		out, gateUp Ptr
 		width       int32
+		gate        Gate
 	}
-	launch(q, q.rowwise("swiglu"), rows, choose.CeilDiv(width, columnsPerBlock), args{out, gateUp, int32(width)})
+	launch(q, q.rowwise("swiglu"), rows, choose.CeilDiv(width, columnsPerBlock), args{out, gateUp, int32(width), gate.orSiLU()})
 }
 
 func (q *Queue) addBias(out outputArgs, rows, n int) {

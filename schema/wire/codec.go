@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"capnproto.org/go/capnp/v3"
 
@@ -249,6 +250,8 @@ func (m *Report) encode(c *codec, f frame.Frame) {
 		n.SetPromptTokens(m.Counters.PromptTokens)
 		n.SetCachedTokens(m.Counters.CachedTokens)
 		n.SetOutputTokens(m.Counters.OutputTokens)
+		n.SetBusyNanoseconds(int64(m.Counters.Busy))
+		n.SetStalledNanoseconds(int64(m.Counters.Stalled))
 		putList(c, to.NewOutputs, m.Outputs, func(l frame.Output_List, i int, o Output) { o.encode(c, l.At(i)) })
 	})
 }
@@ -262,6 +265,7 @@ func decodeReport(c *codec, from frame.Report) *Report {
 			PagesUsed: n.PagesUsed(), PagesTotal: n.PagesTotal(),
 			Steps: n.Steps(), Preemptions: n.Preemptions(),
 			PromptTokens: n.PromptTokens(), CachedTokens: n.CachedTokens(), OutputTokens: n.OutputTokens(),
+			Busy: time.Duration(n.BusyNanoseconds()), Stalled: time.Duration(n.StalledNanoseconds()),
 		},
 	}
 }

@@ -8,6 +8,7 @@ package wire
 
 import (
 	"os"
+	"time"
 
 	"github.com/llmd/llmd/schema/wire/internal/frame"
 )
@@ -204,4 +205,6 @@ type Counters struct {
 	// PromptTokens that the prefix cache served.
 	Steps, Preemptions                       int64
 	PromptTokens, CachedTokens, OutputTokens int64
+	// Busy is the device's time in steps, and Stalled its time between steps while it had requests to run.
+	Busy, Stalled time.Duration
 }

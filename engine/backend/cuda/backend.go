@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/llmd/llmd/engine/backend"
 	"github.com/llmd/llmd/engine/op"
@@ -49,6 +50,8 @@ type gpu struct {
 	// flights lets the host prepare one step while each stage runs another.
 	flights             []flight
 	launched, collected int
+	// lastEnd is the card's clock at the end of the step last collected.
+	lastEnd time.Duration
 	// frame and the slices below it are reused by every step.
 	frame   frame
 	spans   []choose.Span
@@ -58,9 +61,10 @@ type gpu struct {
 
 // flight is the host's side of one step.
 type flight struct {
-	input   []byte
-	results []cuda.Result
-	done    cuda.Event
+	// output holds the times at which the step began and ended, and then results.
+	input, output []byte
+	results       []cuda.Result
+	done          cuda.Event
 }
 
 // On returns the back end's opener for the devices that open gives.
@@ -143,10 +147,12 @@ func (g *gpu) launch(s *step.Step, rows, queries int, run func() error) error {
 
 // fetch has a step's results follow it back to the host.
 func (g *gpu) fetch(s *step.Step, f *flight) error {
-	if len(s.Queries) > 0 && g.samples() {
-		if err := g.device.Download(cuda.Bytes(f.results[:len(s.Queries)]), g.buffer(g.buffers.Results)); err != nil {
-			return err
-		}
+	bytes := plan.CUDATimesBytes
+	if g.samples() {
+		bytes += len(cuda.Bytes(f.results[:len(s.Queries)]))
+	}
+	if err := g.device.Download(f.output[:bytes], g.buffer(g.buffers.Results)); err != nil {
+		return err
 	}
 	return f.done.Record()
 }
@@ -172,6 +178,9 @@ func (g *gpu) Collect(s *step.Step) error {
 	}
 	if err := g.peers.err(); err != nil {
 		return err // the step may have ended only because its exchanges were aborted
+	}
+	if times := cuda.View[time.Duration](f.output); times[0] != 0 { // only a first stage notes its beginning
+		s.Busy, s.Idle, g.lastEnd = times[1]-times[0], times[0]-g.lastEnd, times[1]
 	}
 	for i, q := range s.Queries {
 		got, result := &f.results[i], &s.Results[i]

@@ -113,11 +113,10 @@ func (g *gpu) newFlight() (f flight, err error) {
 	if f.input, err = g.device.AllocHost(g.buffers.InputBytes); err != nil {
 		return f, err
 	}
-	results, err := g.device.AllocHost(g.buffers.ResultBytes)
-	if err != nil {
+	if f.output, err = g.device.AllocHost(g.buffers.ResultBytes); err != nil {
 		return f, err
 	}
-	f.results = cuda.View[cuda.Result](results)[:g.plan.MaxQueries]
+	f.results = cuda.View[cuda.Result](f.output[plan.CUDATimesBytes:])[:g.plan.MaxQueries]
 	f.done, err = g.device.NewEvent()
 	return f, err
 }

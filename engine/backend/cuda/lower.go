@@ -67,6 +67,7 @@ func (g *gpu) lower() error {
 	if g.samples() {
 		g.sample()
 	}
+	g.add("stamp", false, func(int) { g.queue.Stamp(g.buffer(g.buffers.Results) + 8) })
 	return g.err
 }
 
@@ -88,7 +89,7 @@ func (g *gpu) add(kind any, sampled bool, run func(rows int)) {
 func (g *gpu) embed(o op.Embed) {
 	embed := cuda.Embed{
 		Out: g.value(o.Out), Table: g.matrix(o.Table), LastTokens: g.buffer(g.buffers.LastTokens), Width: int32(o.Out.Width),
-		First: int32(o.First), Tokens: int32(o.Table.Rows),
+		First: int32(o.First), Tokens: int32(o.Table.Rows), Began: g.buffer(g.buffers.Results),
 	}
 	table := g.weightsOf(o.Table)[0]
 	g.add("embed", false, func(rows int) {
@@ -159,7 +160,7 @@ func (g *gpu) attend(o op.Attend) {
 func (g *gpu) sample() {
 	logits := g.program.Logits()
 	g.sampler = cuda.Sample{
-		Results: g.buffer(g.buffers.Results), Logits: g.value(logits), LastTokens: g.buffer(g.buffers.LastTokens),
+		Results: g.buffer(g.buffers.Results + plan.CUDATimesBytes), Logits: g.value(logits), LastTokens: g.buffer(g.buffers.LastTokens),
 		Counts: g.buffer(g.buffers.Counts), Biases: g.buffer(g.buffers.Biases),
 		Vocab: int32(logits.Width), Stride: int32(plan.CUDAStride(logits)),
 	}

@@ -120,6 +120,8 @@ struct Report {
     promptTokens @7 :Int64;
     cachedTokens @8 :Int64;
     outputTokens @9 :Int64;
+    busyNanoseconds @10 :Int64;
+    stalledNanoseconds @11 :Int64;
   }
 }
 
