@@ -8,7 +8,6 @@ import (
 
 	"github.com/llmd/llmd/daemon/fault"
 	"github.com/llmd/llmd/schema"
-	"github.com/llmd/llmd/schema/wire"
 )
 
 const (
