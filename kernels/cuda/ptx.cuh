@@ -60,6 +60,14 @@ DEVICE uint32_t atomic_add(uint32_t* at, uint32_t value) { return atomicAdd(at, 
 // add_to does not wait for the old value.
 DEVICE void add_to(float* at, float value) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(at), "f"(value) : "memory"); }
 
+DEVICE void add_to(float* at, float4 v) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(at), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+#else
+  add_to(at, v.x), add_to(at + 1, v.y), add_to(at + 2, v.z), add_to(at + 3, v.w);
+#endif
+}
+
 // and_or is a & mask | b in one instruction, which the compiler misses where two are constants.
 DEVICE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) {
   uint32_t result;

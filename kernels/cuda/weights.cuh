@@ -197,9 +197,8 @@ struct Records {
     Code::decode(out, words, scaling(w, record, chunk), w);
   }
 
-  static DEVICE float row_scale(const Weights& w, int row) {
-    return as<float>(w.at + int64_t{row / kTileRows + 1} * w.pitch - 4 * (kTileRows - row % kTileRows));
-  }
+  static DEVICE const float* row_scales(const Weights& w, int tile) { return &as<float>(w.at + int64_t{tile + 1} * w.pitch) - kTileRows; }
+  static DEVICE float row_scale(const Weights& w, int row) { return row_scales(w, row / kTileRows)[row % kTileRows]; }
 };
 
 // RowMajor weights are shared with cuBLASLt.

@@ -67,6 +67,10 @@ inline T shuffle_xor(T value, int mask) { return shuffle(value, threadIdx.x ^ ma
 inline uint32_t atomic_add(uint32_t* at, uint32_t value) { return std::exchange(*at, *at + value); }
 
 inline void add_to(float* at, float value) { *at += value; }
+inline void add_to(float* at, float4 v) {
+  float4& sum = *reinterpret_cast<float4*>(at);
+  sum = {sum.x + v.x, sum.y + v.y, sum.z + v.z, sum.w + v.w};
+}
 inline uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) { return (a & mask) | b; }
 
 inline uint32_t permute(uint32_t low, uint32_t high, uint32_t picks) {
