@@ -1,8 +1,5 @@
 package cuda
 
-// Gate is the kernels' Gate, and op.Gate. The zero value is no gate.
-type Gate struct{ Slope, Cubic, Limit, Shift float32 }
-
 // Bank is the weights of Count experts, each W.N rows by K columns, which follow each other with
 // no gap. W.N is a multiple of 8, and of 32 under a gate; its format leaves inputs as they are.
 type Bank struct {
