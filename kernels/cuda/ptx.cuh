@@ -55,6 +55,8 @@ DEVICE T shuffle(T value, int lane) {
   return __shfl_sync(~0u, value, lane);
 }
 
+DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
+
 DEVICE uint32_t atomic_add(uint32_t* at, uint32_t value) { return atomicAdd(at, value); }
 
 // add_to does not wait for the old value.

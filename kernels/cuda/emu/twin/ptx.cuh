@@ -64,6 +64,15 @@ inline T shuffle(T value, int lane) {
 template <class T>
 inline T shuffle_xor(T value, int mask) { return shuffle(value, threadIdx.x ^ mask); }
 
+inline uint32_t warp_max(uint32_t value) {
+  emu::wait_for_warp(&value, [](void* const* lanes) {
+    uint32_t most = 0;
+    for (int i = 0; i < 32; i++) most = max(most, *static_cast<uint32_t*>(lanes[i]));
+    for (int i = 0; i < 32; i++) *static_cast<uint32_t*>(lanes[i]) = most;
+  });
+  return value;
+}
+
 inline uint32_t atomic_add(uint32_t* at, uint32_t value) { return std::exchange(*at, *at + value); }
 
 inline void add_to(float* at, float value) { *at += value; }
