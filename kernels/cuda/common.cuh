@@ -107,6 +107,9 @@ DEVICE void store4(Half* to, float4 v) {
 
 DEVICE float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
+// divide is a / b at a third of its cost, given 1 / b.
+DEVICE float divide(float a, float b, float inverse) { return fmaf(fmaf(-a * inverse, b, a), inverse, a * inverse); }
+
 DEVICE float sum_squares(const float (&v)[8]) {
   float sum = 0.f;
 #pragma unroll
@@ -124,6 +127,10 @@ struct Sum {
 struct Max {
   DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
   DEVICE uint64_t operator()(uint64_t a, uint64_t b) const { return a > b ? a : b; }
+};
+
+struct SumAndMax {
+  DEVICE float2 operator()(float2 a, float2 b) const { return {a.x + b.x, fmaxf(a.y, b.y)}; }
 };
 
 // reduce_lanes combines each aligned group of kLanes lanes, and tells them all.

@@ -79,10 +79,6 @@ DEVICE void prefetch_inputs(const Inputs& in, int k) {
   }
 }
 
-struct SumAndMax {
-  DEVICE float2 operator()(float2 a, float2 b) const { return {a.x + b.x, fmaxf(a.y, b.y)}; }
-};
-
 // prepare_row calls emit(col, v, scale) for the columns up to width. Where the row is to be
 // rounded, v is already divided by scale. A barrier must pass before scratch is used again.
 template <class T, class Emit>
@@ -113,7 +109,7 @@ DEVICE void prepare_row(const Inputs& in, const void* row, int k, int width, flo
     for (float& value : v) value *= factor;
     if (in.rounding.largest) {
 #pragma unroll
-      for (float& value : v) value = fmaf(fmaf(-value * inverse, scale, value), inverse, value * inverse);  // a division, at a third of its cost
+      for (float& value : v) value = divide(value, scale, inverse);
     }
     emit(col, v, scale);
   }

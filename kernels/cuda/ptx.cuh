@@ -57,6 +57,8 @@ DEVICE T shuffle(T value, int lane) {
 
 DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
 
+DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }
+
 DEVICE uint32_t atomic_add(uint32_t* at, uint32_t value) { return atomicAdd(at, value); }
 
 // add_to does not wait for the old value.
@@ -83,6 +85,9 @@ DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t picks) {
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(picks));
   return result;
 }
+
+// extend_bytes gives a word's even or odd bytes as two signed halves.
+DEVICE uint32_t extend_bytes(uint32_t word, int odd) { return permute(word, 0, odd ? 0xb391 : 0xa280); }
 
 DEVICE float fast_exp2(float x) {
   float y;
@@ -130,6 +135,12 @@ DEVICE void load_tiles_transposed(uint32_t (&to)[4], const void* row) {
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(shared_address(row))
                : "memory");
+}
+
+// transposed turns over an 8x8 tile, of which lane 4g + t holds columns 2t and 2t + 1 of row g.
+DEVICE uint32_t transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // The 16-bit types. A word holds two values, the first in its low half.

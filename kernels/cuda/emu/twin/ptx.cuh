@@ -73,6 +73,25 @@ inline uint32_t warp_max(uint32_t value) {
   return value;
 }
 
+inline bool any_lane(bool holds) {
+  emu::wait_for_warp(&holds, [](void* const* lanes) {
+    const bool any = std::any_of(lanes, lanes + 32, [](void* lane) { return *static_cast<bool*>(lane); });
+    for (int i = 0; i < 32; i++) *static_cast<bool*>(lanes[i]) = any;
+  });
+  return holds;
+}
+
+inline uint32_t transposed(uint32_t pair) {
+  const int g = threadIdx.x % 32 / 4, from = threadIdx.x % 4 * 8 + g / 2;
+  const uint32_t first = shuffle(pair, from), second = shuffle(pair, from + 4);
+  return (first >> g % 2 * 16 & 0xffff) | second >> g % 2 * 16 << 16;
+}
+
+inline uint32_t extend_bytes(uint32_t word, int odd) {
+  const uint32_t bytes = word >> 8 * odd & 0x00ff00ff;
+  return bytes | (bytes & 0x00800080) * 0x1fe;
+}
+
 inline uint32_t atomic_add(uint32_t* at, uint32_t value) { return std::exchange(*at, *at + value); }
 
 inline void add_to(float* at, float value) { *at += value; }
