@@ -50,7 +50,7 @@ func TestProductsFitEveryCard(t *testing.T) {
 			K: 8 * rapid.IntRange(1, 7000).Draw(t, "k"), Gated: rapid.Bool().Draw(t, "gated"), Format: &format,
 		}
 		gemm := choose.GemmFor(card, s)
-		if gemm.Stages < 2 || gemm.Splits > 1 && gemm.Splits*gemm.RowBlocks*gemm.ColumnBlocks > choose.MaxSplitBlocks {
+		if gemm.Stages < 2 || gemm.Splits > 1 && gemm.Units() > choose.MaxSplitBlocks {
 			t.Fatalf("gemm: %+v", gemm)
 		}
 		gemv, fits := choose.GemvFor(card, s)

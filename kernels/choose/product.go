@@ -1,8 +1,6 @@
 package choose
 
 import (
-	"math"
-
 	"github.com/llmd/llmd/kernels/pack"
 )
 
@@ -13,6 +11,8 @@ type Product string
 const (
 	Gemv Product = "gemv"
 	Gemm Product = "gemm"
+	// Wgmm is Hopper's own, for packed weights.
+	Wgmm Product = "wgmm"
 	// Library is cuBLASLt in 16 bits, on weights that are widened first if they are packed.
 	Library Product = "cuBLASLt"
 	// ByteLibrary is cuBLASLt on the 8-bit tensor cores.
@@ -25,6 +25,8 @@ type Shape struct {
 	// Gated products apply SwiGLU to their two halves.
 	Gated  bool
 	Format *pack.Format
+	// Experts, unless it is zero, is the number of matrices among which the rows are shared out.
+	Experts int
 }
 
 // Sizes that the kernels are built with.
@@ -85,37 +87,6 @@ func GemvFor(card Card, s Shape) (p GemvPlan, fits bool) {
 		}
 	}
 	return p, false
-}
-
-// GemmPlan is a gemm's kernel and grid.
-type GemmPlan struct {
-	// BlockRows is 16, 32 or 64.
-	BlockRows               int
-	RowBlocks, ColumnBlocks int
-	Splits, Stages          int
-}
-
-// GemmFor splits K where the blocks of the output would not fill the card evenly.
-func GemmFor(card Card, s Shape) GemmPlan {
-	p := GemmPlan{BlockRows: 16, ColumnBlocks: CeilDiv(s.N, gemmTiles*pack.TileRows)}
-	for p.BlockRows < min(s.Rows, 64) {
-		p.BlockRows *= 2
-	}
-	p.RowBlocks = CeilDiv(s.Rows, p.BlockRows)
-	p.Stages = min(6, card.BlockSharedBytes()/(p.BlockRows*(2*pack.RecordCols+16)+gemmTiles*s.Format.RecordBytes))
-
-	// Costs count a block's time for one record. Starting and ending take about two, and merging more.
-	least, blocks := math.MaxInt, p.RowBlocks*p.ColumnBlocks
-	for splits := 1; splits == 1 || splits <= s.records()/2 && blocks*splits <= MaxSplitBlocks; splits++ {
-		cost := CeilDiv(blocks*splits, card.SMs) * (CeilDiv(s.records(), splits) + 2)
-		if splits > 1 {
-			cost += 1 + splits/2
-		}
-		if cost < least {
-			least, p.Splits = cost, splits
-		}
-	}
-	return p
 }
 
 func (s Shape) records() int { return CeilDiv(s.K, pack.RecordCols) }

@@ -1,52 +1,68 @@
 // gemm: the product for more rows than gemv takes.
 //
 // Bound   Memory up to about 32 rows, then tensor cores.
-// Work    A block owns kRows of x, 8 tiles of w and a range of k, which pass
+// Work    A block owns a unit of up to kRows of x and 8 tiles of w, which pass
 //         through a ring a record at a time. A warp takes one chunk of two tiles,
 //         so each weight is widened once. Where k is split, the block that
-//         finishes last adds the ranges, always in the same order.
+//         finishes last adds the shares.
 // Needs   Plain 16-bit inputs; k is a multiple of 8. For SwiGLU, n is a multiple of 32.
 // Oracle  ref.Linear.
 #pragma once
 
-#include "linear.cuh"
+#include "units.cuh"
 
 struct GemmArgs {
   Weights w;
   const Half* x;
+  const int* gather;  // the row of x for each row; may be null
   Outputs out;
-  float* shares;       // [block of y][split][row][column]
+  Division division;
   uint32_t* arrivals;  // [block of y]: zero between launches
-  int rows, splits, stages;
+  int stages;
 };
 
 template <class T, class Source, int kRows>
 struct Gemm : Block<256, kWholeSM> {
   using Args = GemmArgs;
   static constexpr int kCols = kWarps * kTileRows;
+  using Work = Unit<kCols>;
   using Slice = Half[kRows][kRecordCols + 8];  // padded, which spreads the lanes over all banks
   using Sums = float[2][kRows / 8][4];
 
   struct Tail {
     float sums[2][kRows][kCols + 4];
-    float2 affines[kCols];
+    float scales[kCols], biases[kCols];
     uint32_t arrival;
+
+    DEVICE float4 at(int row, int col) const {
+      const float4 sum = plus(as<float4>(&sums[0][row][col]), as<float4>(&sums[1][row][col]));
+      const float4 scale = as<float4>(scales + col), bias = as<float4>(biases + col);
+      return {sum.x * scale.x + bias.x, sum.y * scale.y + bias.y, sum.z * scale.z + bias.z, sum.w * scale.w + bias.w};
+    }
   };
 
-  static DEVICE void accumulate(Sums& sums, const Args& a, int tile, int first_row, int begin, int end) {
-    const int warp = shuffle(warp_id(), 0), chunk = warp / 4;
+  static DEVICE void accumulate(Sums& sums, const Args& a, const Work& unit) {
+    const int warp = shuffle(warp_id(), 0), chunk = warp / 4, begin = unit.first_record, end = unit.end_record;
+    const int tile = Columns<kCols>::tile(a.w, a.out, unit.column_block, warp);
+    const Weights weights = unit.weights(a.w, a.division);
+    int sources[kRows / 16];  // negative past the last row
+#pragma unroll
+    for (int pass = 0; pass < kRows / 16; pass++) {
+      const int row = unit.first + pass * 16 + threadIdx.x / 16;
+      sources[pass] = row >= unit.end ? -1 : a.gather ? a.gather[row] : row;
+    }
     const int stage_bytes = sizeof(Slice) + kWarps * a.w.record_bytes;
     char* const ring = shared_memory<char>();
     auto fetch_w = [&](char* stage, int record) {
-      if (record < end) Source::fetch(a.w, stage + sizeof(Slice) + warp * a.w.record_bytes, tile, record);
+      if (record < end) Source::fetch(weights, stage + sizeof(Slice) + warp * a.w.record_bytes, tile, record);
     };
     auto fetch_x = [&](char* stage, int record) {
       const int col = threadIdx.x % 16 * 8, from = record * kRecordCols + col;
 #pragma unroll
       for (int pass = 0; pass < kRows / 16; pass++) {
         const int row = pass * 16 + threadIdx.x / 16;
-        const bool valid = from < a.w.k && first_row + row < a.rows;
-        if (record < end) copy_async(&as<Slice>(stage)[row][col], a.x + (valid ? int64_t{first_row + row} * a.w.k + from : 0), valid);
+        const bool valid = from < a.w.k && sources[pass] >= 0;
+        if (record < end) copy_async(&as<Slice>(stage)[row][col], a.x + (valid ? int64_t{sources[pass]} * a.w.k + from : 0), valid);
       }
       commit_copies();
     };
@@ -91,42 +107,20 @@ struct Gemm : Block<256, kWholeSM> {
     }
   }
 
-  // merge leaves the sum of all ranges in tail.sums[0], in the one block for which it returns true.
-  static DEVICE bool merge(const Args& a, Tail& tail, int rows) {
-    const int block = blockIdx.y * ceil_div(a.rows, kRows) + blockIdx.x / a.splits, col = lane_id() * 4;
-    auto share = [&](int split, int row) { return a.shares + ((block * a.splits + split) * kRows + row) * kCols + col; };
-    for (int row = warp_id(); row < rows; row += kWarps) {
-      const float4 sum = plus(as<float4>(&tail.sums[0][row][col]), as<float4>(&tail.sums[1][row][col]));
-      as<float4>(a.splits == 1 ? &tail.sums[0][row][col] : share(blockIdx.x % a.splits, row)) = sum;
-    }
-    if (a.splits == 1) return true;
-    if (!arrives_last(a.arrivals + block, a.splits, &tail.arrival)) return false;
-
-    float4 sums[kRows / kWarps] = {};
-#pragma unroll 2
-    for (int split = 0; split < a.splits; split++) {
-#pragma unroll
-      for (int i = 0; i < kRows / kWarps; i++) {
-        sums[i] = plus(sums[i], load_fresh(&as<float4>(share(split, min(i * kWarps + warp_id(), rows - 1)))));
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kRows / kWarps; i++) as<float4>(&tail.sums[0][i * kWarps + warp_id()][col]) = sums[i];
-    return true;
-  }
-
   static DEVICE void run(const Args& a) {
-    const TileList list(a.w, a.out, blockIdx.y * (kWarps >> a.out.gated()));
-    const int records = ceil_div(a.w.k, kRecordCols), split = blockIdx.x % a.splits;
-    const int first_row = blockIdx.x / a.splits * kRows, rows = min(kRows, a.rows - first_row);
-    const float2 affine = list.affine<Source>(a.w, a.out, threadIdx.x % kCols);
+    const Division& d = a.division;
+    if (d.listed) await_previous();
+    const int row_blocks = d.count_row_blocks();
+    if (static_cast<int>(blockIdx.x) >= row_blocks * d.column_blocks * d.splits) return;
+    const Work unit(a.w, d, row_blocks, blockIdx.x);
+    const float2 affine = unit.template affine<Source>(a.w, a.out, d, threadIdx.x % kCols);
     Sums sums = {};
-    accumulate(sums, a, list.tile(warp_id()), first_row, split * records / a.splits, (split + 1) * records / a.splits);
+    accumulate(sums, a, unit);
 
     // The sums cross shared memory, so that a warp writes along a row of y.
     Tail& tail = *shared_memory<Tail>();
     sync_block();
-    if (threadIdx.x < kCols) tail.affines[threadIdx.x] = affine;
+    if (threadIdx.x < kCols) tail.scales[threadIdx.x] = affine.x, tail.biases[threadIdx.x] = affine.y;
 #pragma unroll
     for (int i = 0; i < kRows; i++) {
       const int tile = i / (kRows / 2), row = i / 4 % (kRows / 8) * 8, part = i % 4;
@@ -134,13 +128,13 @@ struct Gemm : Block<256, kWholeSM> {
           sums[tile][row / 8][part];
     }
     sync_block();
-    if (!merge(a, tail, rows)) return;
-    sync_block();
-
-    const int cols = kCols >> list.gated;
-#pragma unroll 4
-    for (int row = threadIdx.x / cols; row < rows; row += kThreads / cols) {
-      list.finish<T>(a.out, tail.affines, first_row + row, threadIdx.x % cols, [&](int i) { return tail.sums[0][row][i]; });
+    const int top = threadIdx.x / 16, col = threadIdx.x % 16 * 4;
+#pragma unroll 1
+    for (int row = top; row < unit.end - unit.first; row += 16) {
+      unit.template leave<T>(a.out, d, a.w.n, unit.first + row, col, tail.at(row, col), tail.at(row, kCols / 2 + col));
     }
+    if (d.splits == 1 || !arrives_last(a.arrivals + unit.first / kRows * d.column_blocks + unit.column_block, d.splits, &tail.arrival)) return;
+#pragma unroll 1
+    for (int row = unit.first + top; row < unit.end; row += 16) Columns<kCols>::template merge<T>(a.out, d, a.w.n, row, unit.column_block, col);
   }
 };

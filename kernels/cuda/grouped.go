@@ -24,3 +24,14 @@ type Grouped struct {
 	// Rows is at least Offsets[Count].
 	Rows int
 }
+
+// Grouped launches g.
+func (q *Queue) Grouped(g Grouped) {
+	l := Linear{Y: g.Y, X: g.X, Bias: g.Bias, Rows: g.Rows, K: g.K, YStride: g.W.N, Gate: g.Gate}
+	if g.Gate != (Gate{}) {
+		l.Output, l.YStride = ToSwiGLU, g.W.N/2
+	}
+	p := q.part(l, Weights{At: g.W.At, N: g.W.N, Format: g.W.Format}, 0)
+	p.Experts = g.Count
+	q.gemm(p, routing{g.Offsets, g.Sources})
+}

@@ -109,7 +109,7 @@ func (q *Queue) Linear(l Linear) {
 		case choose.Gemv:
 			q.gemv(p)
 		case choose.Gemm:
-			q.gemm(p)
+			q.gemm(p, routing{})
 		case choose.Library:
 			q.libraryProduct(p)
 		case choose.ByteLibrary:
@@ -183,20 +183,6 @@ func (q *Queue) gemv(p product) {
 	p.in.order = 0
 	plan, _ := choose.GemvFor(q.card, p.Shape)
 	launch(q, q.productKernel("gemv", p.Format, 0), int(plan.Blocks), 1, args{p.w, p.in, p.places, p.out, int32(p.Rows), plan})
-}
-
-func (q *Queue) gemm(p product) {
-	type args struct {
-		w                    weightArgs
-		x                    Ptr
-		out                  outputArgs
-		shares, arrivals     Ptr
-		rows, splits, stages int32
-	}
-	plan := choose.GemmFor(q.card, p.Shape)
-	launch(q, q.productKernel("gemm", p.Format, plan.BlockRows), plan.RowBlocks*plan.Splits, plan.ColumnBlocks, args{
-		p.w, q.plainInputs(p), p.out, q.scratch.Workspace.At, q.scratch.Arrivals, int32(p.Rows), int32(plan.Splits), int32(plan.Stages),
-	})
 }
 
 func (q *Queue) libraryProduct(p product) {

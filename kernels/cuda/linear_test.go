@@ -140,14 +140,20 @@ func (r *rig) useLibrary() {
 
 // weights puts rows in a layout on the device.
 func (r *rig) weights(layout quant.Layout, stored []byte, n, k int) (cuda.Weights, ref.Part) {
-	part, format := ref.Part{Values: make([]float32, n*k), Inputs: layout.Inputs}, pack.FormatOf(layout, r.dtype)
-	layout.Decode(part.Values, stored, k)
-	if !layout.Code.Dense() {
-		packed := make([]byte, format.Bytes(n, k))
-		format.Pack(packed, stored, n, k)
-		stored = packed
+	format := pack.FormatOf(layout, r.dtype)
+	packed, part := packRows(&format, stored, n, k)
+	return cuda.Weights{At: put(r, packed), N: n, Format: &format}, part
+}
+
+func packRows(format *pack.Format, stored []byte, n, k int) ([]byte, ref.Part) {
+	part := ref.Part{Values: make([]float32, n*k), Inputs: format.Layout.Inputs}
+	format.Layout.Decode(part.Values, stored, k)
+	if format.Layout.Code.Dense() {
+		return stored, part
 	}
-	return cuda.Weights{At: put(r, stored), N: n, Format: &format}, part
+	packed := make([]byte, format.Bytes(n, k))
+	format.Pack(packed, stored, n, k)
+	return packed, part
 }
 
 // operands fills in all of a product but its output, and returns its sums.
