@@ -48,10 +48,9 @@ struct Columns {
   template <class T>
   static DEVICE void write4(const Outputs& out, int n, int row, int col, float4 sums) {
     const int64_t at = int64_t{row} * out.stride + col;
-    if (col + 4 > n) {
-      if (col < n) out.write<T>(row, col, sums.x);
-      if (col + 1 < n) out.write<T>(row, col + 1, sums.y);
-      if (col + 2 < n) out.write<T>(row, col + 2, sums.z);
+    if (col + 4 > n || reinterpret_cast<uintptr_t>(out.y) % 16) {  // the end of a ragged part, or a part after one
+#pragma unroll 1
+      for (int i = col; i < min(col + 4, n); i++, sums = {sums.y, sums.z, sums.w}) out.write<T>(row, i, sums.x);
     } else if (out.kind == Output::kAddToFloat) {
       add_to(static_cast<float*>(out.y) + at, sums);
     } else if (out.kind == Output::kFloat) {
