@@ -18,6 +18,9 @@ type Source interface {
 	Table(module string, rows, cols int) (Matrix, error)
 	// Vector returns a tensor such as "model.norm.weight", as one row whatever its shape.
 	Vector(name string, shape ...int) (Matrix, error)
+	// Unstack looks for tensors that hold count matrices, such as "experts.down_proj". If
+	// there are any, matrix i can from then on be asked for as the module "name.i".
+	Unstack(name string, count int) (found bool, err error)
 	// CacheScales returns an attention module's scales for an E4M3 cache, one for each KV head, or nils.
 	CacheScales(module string, heads int) (keys, values []float32, err error)
 	// Has reports whether a module's weight is stored.
@@ -69,7 +72,7 @@ func (f Format) Open(path string, headersOnly bool) (Source, error) {
 }
 
 // packedMarks are the tensors that only a quantised module has.
-var packedMarks = []string{".qweight", ".weight_packed", ".W_q", ".weight_scale", ".weight_scale_inv", ".weight.absmax", ".weight.quant_map", ".SCB"}
+var packedMarks = []string{".qweight", ".weight_packed", ".weight_blocks", ".W_q", ".weight_scale", ".weight_scale_inv", ".weight.absmax", ".weight.quant_map", ".SCB"}
 
 // packedMark returns a tensor which shows that a module is quantised, or nil.
 func (c *checkpoint) packedMark(module string) *tensor {

@@ -33,6 +33,7 @@ var methods = map[string]struct {
 	"gptq":               {"GPTQ", parseGPTQ},
 	"hqq":                {"HQQ", parseHQQ},
 	"modelopt":           {"ModelOpt", parseModelOpt},
+	"mxfp4":              {"MXFP4", parseMXFP4},
 }
 
 // Methods lists the values of quant_method that can be loaded.

@@ -18,6 +18,7 @@ import (
 //	bias    the switch that gives the matrix a bias
 //	fused   the one module that holds the stack, where the switch "fused" is on
 //	if      the switch without which the field stays nil
+//	unless  the field that takes this one's place, if it is already set
 //	tied    the module that stands in when embeddings are tied and this one is not stored
 //	lookup  marks a table whose rows are looked up
 //	plain   marks a norm that stores its scale, where the switch "zeroCentred" makes the others store it less 1
@@ -32,6 +33,8 @@ type binder struct {
 	matrices   map[string]*op.Matrix
 	values     map[quant.DType]int64 // in matrices, by stored type
 	parameters int64
+	// notes are sentences on how the weights will run.
+	notes map[string]bool
 }
 
 // switches turn on a family's optional weights.
@@ -41,10 +44,10 @@ var cuts = map[string]op.Cut{"rows": op.CutRows, "heads": op.CutHeads, "columns"
 
 func newBinder(source quant.Source, c *config) *binder {
 	return &binder{
-		source: source, config: c, naming: namingOf(source, c), matrices: map[string]*op.Matrix{}, values: map[quant.DType]int64{},
+		source: source, config: c, naming: namingOf(source, c), matrices: map[string]*op.Matrix{}, values: map[quant.DType]int64{}, notes: map[string]bool{},
 		sizes: map[string]count{
 			"vocab": c.Vocab, "hidden": c.Hidden, "inner": c.Inner,
-			"head": *c.HeadDim, "queries": c.Heads * *c.HeadDim, "keys": *c.KVHeads * *c.HeadDim,
+			"head": *c.HeadDim, "heads": c.Heads, "queries": c.Heads * *c.HeadDim, "keys": *c.KVHeads * *c.HeadDim,
 		},
 	}
 }
@@ -63,6 +66,9 @@ func (b *binder) fields(v reflect.Value, prefix string) error {
 			}
 		}
 		if tag.Get("weight") == "" || tag.Get("if") != "" && !b.on[tag.Get("if")] {
+			continue
+		}
+		if other := tag.Get("unless"); other != "" && !v.FieldByName(other).IsZero() {
 			continue
 		}
 		name := prefix + b.naming.stored(tag.Get("weight"))

@@ -41,6 +41,7 @@ type config struct {
 	EOS        tokens `json:"eos_token_id"`
 	ropeKeys
 	deltaKeys
+	expertKeys
 
 	path   string
 	family family
@@ -137,6 +138,10 @@ var neutral = map[string][]any{
 const notImplemented = "which llmd does not implement; use another model, or remove the key if this one can do without it"
 
 func (c *config) refuseUnimplemented(keys map[string]any) error {
+	neutral := maps.Clone(neutral)
+	if c.family.hasExperts() {
+		maps.Copy(neutral, neutralAmongExperts)
+	}
 	for _, key := range slices.Sorted(maps.Keys(neutral)) {
 		if value := keys[key]; value != nil && !slices.Contains(neutral[key], value) && !slices.Contains(c.family.implements, key) {
 			text, _ := json.Marshal(value)

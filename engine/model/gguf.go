@@ -39,7 +39,7 @@ func (m *Model) bindGGUF(file *quant.GGUF, metadata gguf.Metadata, opts Options)
 	}
 	m.Family, m.Vocab, m.MaxContext, m.rope = c.Type, int(c.Vocab), c.rope.maxContext(), c.rope
 	m.Defaults, m.EOS = ggufDefaults(metadata), ggufEOS(metadata, m.Vocab)
-	source := ggufSource{Source: file}
+	source := ggufSource{Source: file, postAttentionNorm: file.Shape("blk.0.ffn_norm.weight") == nil && file.Shape("blk.0.post_attention_norm.weight") != nil}
 	if metadata.Text("general.architecture") == "llama" {
 		source.interleavedHead = int(*c.HeadDim)
 	}
@@ -49,6 +49,9 @@ func (m *Model) bindGGUF(file *quant.GGUF, metadata gguf.Metadata, opts Options)
 	}
 	if m.Format != "" { // as the scales are: bfloat16 would round Q8_0's weights as much again as its codes do
 		m.DType = quant.F16
+	}
+	if c.Type == gptOSSFamily.name { // whose activations pass float16's range
+		m.DType = quant.BF16
 	}
 	if spare := file.Unused(); len(spare) > 0 { // a GGUF file holds nothing but its model
 		return c.unsupported("holds tensor %.200q, for which llmd's %s has no place; use another model", spare[0], c.Type)
@@ -94,7 +97,7 @@ func ggufDefaults(metadata gguf.Metadata) Defaults {
 }
 
 // endings are control tokens that end an answer. A file states one id where generation_config.json listed several.
-var endings = []string{"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}
+var endings = []string{"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>"}
 
 func ggufEOS(metadata gguf.Metadata, vocab int) []int32 {
 	const control = 3
@@ -119,6 +122,8 @@ var ggufNames = strings.NewReplacer(
 	"input_layernorm", "attn_norm", "post_attention_layernorm", "ffn_norm", "self_attn.q_norm", "attn_q_norm", "self_attn.k_norm", "attn_k_norm",
 	"self_attn.q_proj", "attn_q", "self_attn.k_proj", "attn_k", "self_attn.v_proj", "attn_v", "self_attn.o_proj", "attn_output",
 	"mlp.gate_proj", "ffn_gate", "mlp.up_proj", "ffn_up", "mlp.down_proj", "ffn_down",
+	"mlp.experts.gate_up_proj", "ffn_gate_up_exps", "mlp.experts.gate_proj", "ffn_gate_exps", "mlp.experts.up_proj", "ffn_up_exps",
+	"mlp.experts.down_proj", "ffn_down_exps", "mlp.gate", "ffn_gate_inp", "mlp.router", "ffn_gate_inp", "self_attn.sinks", "attn_sinks.weight",
 )
 
 // ggufSource shows a GGUF file's weights as transformers has them.
@@ -126,6 +131,8 @@ type ggufSource struct {
 	quant.Source
 	// interleavedHead is the size of a head whose queries and keys are [interleaved], or 0.
 	interleavedHead int
+	// postAttentionNorm marks the files that do not call the MLP's norm ffn_norm.
+	postAttentionNorm bool
 }
 
 func (s ggufSource) interleaves(name string) bool {
@@ -133,7 +140,7 @@ func (s ggufSource) interleaves(name string) bool {
 }
 
 func (s ggufSource) Matrix(module string, rows, cols int) (quant.Matrix, error) {
-	m, err := s.Source.Matrix(ggufNames.Replace(module), rows, cols)
+	m, err := s.Source.Matrix(s.stored(module), rows, cols)
 	if err == nil && s.interleaves(module) {
 		m = interleaved{m, s.interleavedHead}
 	}
@@ -141,18 +148,30 @@ func (s ggufSource) Matrix(module string, rows, cols int) (quant.Matrix, error) 
 }
 
 func (s ggufSource) Table(module string, rows, cols int) (quant.Matrix, error) {
-	return s.Source.Table(ggufNames.Replace(module), rows, cols)
+	return s.Source.Table(s.stored(module), rows, cols)
 }
 
 func (s ggufSource) Vector(name string, shape ...int) (quant.Matrix, error) {
-	v, err := s.Source.Vector(ggufNames.Replace(name), shape...)
+	v, err := s.Source.Vector(s.stored(name), shape...)
 	if err == nil && s.interleaves(name) {
 		v = interleavedBias{v, s.interleavedHead}
 	}
 	return v, err
 }
 
-func (s ggufSource) Has(module string) bool { return s.Source.Has(ggufNames.Replace(module)) }
+func (s ggufSource) Unstack(name string, count int) (bool, error) {
+	return s.Source.Unstack(s.stored(name), count)
+}
+
+// stored returns the file's name for a tensor or a module.
+func (s ggufSource) stored(name string) string {
+	if s.postAttentionNorm {
+		name = strings.Replace(name, "post_attention_layernorm", "post_attention_norm", 1)
+	}
+	return ggufNames.Replace(name)
+}
+
+func (s ggufSource) Has(module string) bool { return s.Source.Has(s.stored(module)) }
 
 // interleavedBias goes with an [interleaved] matrix.
 type interleavedBias struct {

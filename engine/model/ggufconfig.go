@@ -12,8 +12,10 @@ import (
 	"github.com/llmd/llmd/quant/gguf"
 )
 
-// ggufFamilies holds the values of general.architecture. Mistral's files say "llama".
-var ggufFamilies = map[string]family{"llama": llamaFamily, "qwen2": qwen2Family, "qwen3": qwen3Family}
+// ggufFamilies holds the values of general.architecture. Mistral's and Mixtral's files say "llama".
+var ggufFamilies = map[string]family{
+	"llama": llamaFamily, "qwen2": qwen2Family, "qwen3": qwen3Family, "qwen3moe": qwen3MoEFamily, "gpt-oss": gptOSSFamily,
+}
 
 // ggufKeys hands out the keys of a file's architecture, and keeps the first error.
 type ggufKeys struct {
@@ -67,7 +69,7 @@ func ggufConfig(path string, file *quant.GGUF, metadata gguf.Metadata) (*config,
 		return nil, c.invalid("the matrix token_embd.weight is missing")
 	}
 	k := &ggufKeys{config: c, prefix: architecture + ".", unread: maps.Clone(metadata)}
-	c.Vocab, c.Hidden, c.Inner = k.count("vocab_size", count(embeddings[0])), k.count("embedding_length", required), k.count("feed_forward_length", required)
+	c.Vocab, c.Hidden, c.Inner = k.count("vocab_size", count(embeddings[0])), k.count("embedding_length", required), k.count("feed_forward_length", k.expertInner())
 	c.Layers, c.Heads, c.MaxPositions = k.count("block_count", required), k.count("attention.head_count", required), k.count("context_length", required)
 	c.KVHeads, c.HeadDim = new(k.count("attention.head_count_kv", c.Heads)), new(k.count("attention.key_length", c.Hidden/max(c.Heads, 1)))
 	c.Eps, c.Tied = float32(k.number("attention.layer_norm_rms_epsilon", 1e-5)), true
@@ -77,8 +79,9 @@ func ggufConfig(path string, file *quant.GGUF, metadata gguf.Metadata) (*config,
 			f, c.Window = mistralFamily, &window
 		}
 	}
-	c.family, c.Type = f, f.name
 	k.readRoPE()
+	c.family = k.readExperts(f)
+	c.Type = c.family.name
 	if err := cmp.Or(k.err, k.refuseTheRest(), c.resolveSizes()); err != nil {
 		return nil, err
 	}

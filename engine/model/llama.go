@@ -1,13 +1,14 @@
 package model
 
 import (
+	"fmt"
 	"math"
 
 	"github.com/llmd/llmd/engine/op"
 )
 
-// llama is the decoder of Llama, Mistral, Qwen2, Qwen3 and Phi-3, which differ only in
-// biases, head norms, windows and storage. The tags are explained at [binder].
+// llama is the decoder of Llama and the families that differ from it only in biases,
+// head norms, sinks, windows, experts and storage. The tags are explained at [binder].
 type llama struct {
 	Tokens *op.Matrix   `weight:"model.embed_tokens" shape:"vocab hidden" cut:"rows" tied:"lm_head" lookup:"true"`
 	Layers []llamaLayer `weight:"model.layers"`
@@ -20,27 +21,37 @@ type llamaLayer struct {
 	QKV      *op.Matrix   `weight:"self_attn.{q,k,v}_proj" shape:"{queries,keys,keys} hidden" cut:"heads" bias:"qkvBias" fused:"self_attn.qkv_proj"`
 	QNorm    *op.Norm     `weight:"self_attn.q_norm" shape:"head" if:"headNorms"`
 	KNorm    *op.Norm     `weight:"self_attn.k_norm" shape:"head" if:"headNorms"`
+	Sinks    *op.Vector   `weight:"self_attn.sinks" shape:"heads" if:"sinks"`
 	Out      *op.Matrix   `weight:"self_attn.o_proj" shape:"hidden queries" cut:"columns" bias:"outBias"`
 	MLPNorm  op.Norm      `weight:"post_attention_layernorm" shape:"hidden"`
-	GateUp   *op.Matrix   `weight:"mlp.{gate,up}_proj" shape:"{inner,inner} hidden" cut:"rows" bias:"mlpBias" fused:"mlp.gate_up_proj"`
-	Down     *op.Matrix   `weight:"mlp.down_proj" shape:"hidden inner" cut:"columns" bias:"mlpBias"`
+	GateUp   *op.Matrix   `weight:"mlp.{gate,up}_proj" shape:"{inner,inner} hidden" cut:"rows" bias:"mlpBias" fused:"mlp.gate_up_proj" unless:"Experts"`
+	Down     *op.Matrix   `weight:"mlp.down_proj" shape:"hidden inner" cut:"columns" bias:"mlpBias" unless:"Experts"`
 	Attn     op.Attention `scales:"self_attn"`
+	Experts  *op.Mixture
 }
 
 func (m *llama) Forward(p *op.Program, rope *op.RoPE) op.Value {
 	x := p.Embed(m.Tokens) // [T, D]: T tokens, from all sequences of the step
 	for _, l := range m.Layers {
-		l.Attn.QNorm, l.Attn.KNorm, l.Attn.RoPE = l.QNorm, l.KNorm, rope
+		l.Attn.QNorm, l.Attn.KNorm, l.Attn.Sinks, l.Attn.RoPE = l.QNorm, l.KNorm, l.Sinks, rope
 		qkv := p.Linear(p.RMSNorm(x, l.AttnNorm), l.QKV)
 		x = p.Add(x, p.Linear(p.Attend(qkv, l.Attn), l.Out))
-		gateUp := p.Linear(p.RMSNorm(x, l.MLPNorm), l.GateUp)
-		x = p.Add(x, p.Linear(p.SwiGLU(gateUp), l.Down))
+		if normed := p.RMSNorm(x, l.MLPNorm); l.Experts != nil {
+			x = p.Add(x, p.Experts(normed, normed, *l.Experts))
+		} else {
+			x = p.Add(x, p.Linear(p.SwiGLU(p.Linear(normed, l.GateUp)), l.Down))
+		}
 	}
 	return p.Linear(p.RMSNorm(p.SampledRows(x), m.Norm), m.Head) // [S, Vocab]
 }
 
 // newLlama binds the decoder, with a window on the layers from firstWindowed on.
 func newLlama(c *config, b *binder, on switches, window *count, firstWindowed count) (network, error) {
+	return newSparseLlama(c, b, on, window, firstWindowed, func(int, string) (*op.Mixture, error) { return nil, nil })
+}
+
+// newSparseLlama is [newLlama] with a mixture in place of the MLP, in each layer for which experts returns one.
+func newSparseLlama(c *config, b *binder, on switches, window *count, firstWindowed count, experts func(layer int, prefix string) (*op.Mixture, error)) (network, error) {
 	windows, err := c.windows(window, firstWindowed)
 	if err != nil {
 		return nil, err
@@ -50,6 +61,9 @@ func newLlama(c *config, b *binder, on switches, window *count, firstWindowed co
 		m.Layers[i].Attn = op.Attention{
 			Heads: int(c.Heads), KVHeads: int(*c.KVHeads), HeadDim: int(*c.HeadDim),
 			Scale: float32(1 / math.Sqrt(float64(*c.HeadDim))), Window: windows[i],
+		}
+		if m.Layers[i].Experts, err = experts(i, fmt.Sprint(b.naming.stored("model.layers."), i, ".")); err != nil {
+			return nil, err
 		}
 	}
 	if err := b.bind(m, on); err != nil {

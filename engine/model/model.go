@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/llmd/llmd/engine/op"
@@ -139,7 +141,7 @@ func (m *Model) bind(c *config) error {
 	} else if format != "" {
 		m.Quantization, m.Format = c.format.Method, format
 	}
-	if m.notes = append(m.notes, notes...); c.family.nested {
+	if m.notes = slices.Concat(m.notes, notes, slices.Sorted(maps.Keys(b.notes))); c.family.nested {
 		m.notes = append(m.notes, textOnlyNote)
 	}
 

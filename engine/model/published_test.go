@@ -25,6 +25,8 @@ var published = map[string]struct {
 	"Qwen2.5-7B-Instruct":            {parameters: 7_615_616_512},
 	"Qwen3-0.6B":                     {parameters: 596_049_920},
 	"Qwen3-32B":                      {parameters: 32_762_123_264},
+	"Qwen3-30B-A3B":                  {parameters: 30_532_122_624},
+	"gpt-oss-20b":                    {format: "MXFP4, 4-bit experts"},
 	"Genz-70b-GPTQ":                  {format: "GPTQ, 3 bits"},
 	"Qwen3-32B-FP8":                  {format: "FP8, blocks of 128 x 128"},
 	"Llama-3.2-1B-Instruct-bnb-4bit": {format: "bitsandbytes, nf4, blocks of 64, double quantisation"},

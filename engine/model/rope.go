@@ -21,6 +21,8 @@ type ropeKeys struct {
 	Partial    *float64       `json:"partial_rotary_factor"`
 	Scaling    map[string]any `json:"rope_scaling"`
 	Parameters map[string]any `json:"rope_parameters"`
+	// unstated is the family's scaling for a config that has neither.
+	unstated map[string]any
 }
 
 // rope is a kind of rotary embedding, with every setting filled in.
@@ -134,6 +136,9 @@ func (c *config) chosenRoPEKeys() (map[string]any, error) {
 	settings := c.Scaling
 	if len(settings) == 0 {
 		settings = c.Parameters
+	}
+	if settings == nil {
+		settings = c.unstated
 	}
 	full, hasFull := settings["full_attention"].(map[string]any)
 	sliding, hasSliding := settings["sliding_attention"].(map[string]any)
