@@ -55,6 +55,8 @@ type CUDABuffers struct {
 	CacheScales map[op.Value]int64
 	// Places holds pack.Places for each part of a matrix that has an order.
 	Places map[*op.Matrix][]int64
+	// RowScales holds the scales of a matrix whose inputs are rounded, side by side.
+	RowScales map[*op.Matrix]int64
 	// Input and Results cross to and from the host once a step.
 	Input, Results, Workspace int64
 	// Steers crosses once more, in a step that has any.
@@ -80,6 +82,7 @@ func PlaceCUDABuffers(program *op.Program, limits Limits) (*CUDABuffers, error) 
 		RoPE:        map[*op.RoPE]struct{ InvFreq, Angles int64 }{},
 		CacheScales: map[op.Value]int64{},
 		Places:      map[*op.Matrix][]int64{},
+		RowScales:   map[*op.Matrix]int64{},
 		Starts:      map[op.Value]int64{},
 		Heads:       make([]choose.Heads, len(program.Groups)),
 	}
@@ -97,6 +100,9 @@ func PlaceCUDABuffers(program *op.Program, limits Limits) (*CUDABuffers, error) 
 		if l, ok := o.(op.Linear); ok {
 			for _, part := range l.Weight.Parts {
 				b.Places[l.Weight] = append(b.Places[l.Weight], take(int64(pack.PlacesBytes(len(quant.Order(part))))))
+			}
+			if l.Weight.Parts[0].Layout().Inputs.Round != "" {
+				b.RowScales[l.Weight] = take(4 * int64(l.Weight.Rows))
 			}
 		}
 		if gather, ok := o.(op.AllGather); ok {

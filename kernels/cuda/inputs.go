@@ -65,7 +65,10 @@ func (q *Queue) plainInputs(p product) Ptr {
 	if p.in == (inputArgs{x: p.in.x}) {
 		return p.in.x
 	}
-	q.prepare(p.Rows, prepareArgs{in: p.in, out: p.prepared, width: int32(p.K)})
+	onlyNorm := p.in == inputArgs{x: p.in.x, norm: p.in.norm, eps: p.in.eps}
+	if !onlyNorm || p.Rows <= 8 || !q.bridge(p, q.dtype) {
+		q.prepare(p.Rows, prepareArgs{in: p.in, out: p.prepared, width: int32(p.K)})
+	}
 	return p.prepared
 }
 

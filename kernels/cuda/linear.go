@@ -41,6 +41,11 @@ type Linear struct {
 	// Prepared is room for X in 16 bits, where it has a norm or a part prepares its
 	// inputs. Ungated is room for the 16-bit product before a SwiGLU.
 	Prepared, Ungated Ptr
+	// Scales, unless zero, holds the [Queue.RowScales] of W, which then has one part.
+	Scales Ptr
+	// Feeds promises that the next call on the device is a Linear that reads Y, and that nothing else
+	// reads a gated Y. One kernel may then end this product and prepare the inputs of that one.
+	Feeds bool
 	// By, for tests and benchmarks, overrides the choice of product.
 	By choose.Product
 }
@@ -86,8 +91,9 @@ type product struct {
 	w   weightArgs
 	out outputArgs
 	// prepared is where inputs that are not plain may go.
-	prepared Ptr
-	places   Ptr
+	prepared       Ptr
+	places, scales Ptr
+	feeds          bool
 }
 
 // Linear launches l, each part with the kernels that suit its shape.
@@ -101,6 +107,9 @@ func (q *Queue) Linear(l Linear) {
 		q.Linear(l)
 		q.swiGLU(out, l.Ungated, l.Rows, n/2, l.Gate)
 		return
+	}
+	if len(l.W) > 1 {
+		q.finish() // each part reads the inputs anew
 	}
 	first := 0
 	for _, w := range l.W {
@@ -128,6 +137,7 @@ func (q *Queue) part(l Linear, w Weights, first int) product {
 	p := product{
 		Shape: choose.Shape{Rows: l.Rows, N: w.N, K: l.K, Gated: l.Output == ToSwiGLU, Format: w.Format},
 		in:    q.inputs(l.X, l.Norm, w.Order, w.Format.Layout.Inputs), prepared: l.Prepared, places: w.Places,
+		scales: l.Scales, feeds: l.Feeds,
 		w:   w.args(l.K),
 		out: outputArgs{l.Y + Ptr(4*first), 0, int32(l.YStride), l.Output, l.Gate.orSiLU()},
 	}
@@ -216,21 +226,8 @@ func (w Weights) args(k int) weightArgs {
 	return weightArgs{w.At, int32(w.N), int32(k), int32(w.Format.Pitch(k)), int32(w.Format.RecordBytes), w.Format.Scaling}
 }
 
-func (q *Queue) byteProduct(p product) {
-	code, sums := p.Format.Layout.Code, quant.BF16
-	if code == quant.Int8 {
-		sums = Int32
-	}
-	q.prepare(p.Rows, prepareArgs{in: p.in, out: p.prepared, scales: q.scratch.InputScales, width: int32(p.K), integer: flag(code == quant.Int8)})
-	q.multiply(Multiply{
-		Y: q.scratch.Wide.At, X: p.prepared, W: p.w.at, In: code, Out: sums,
-		Rows: p.Rows, N: p.N, K: p.K, WStride: int(p.w.pitch), YStride: p.N,
-	})
-	q.rescale(p, sums)
-}
-
 func (q *Queue) multiply(m Multiply) {
-	if q.err == nil {
+	if q.finish(); q.err == nil {
 		q.err = q.library.Multiply(m, q.scratch.Workspace)
 	}
 }

@@ -18,6 +18,10 @@ type Queue struct {
 	kernels map[kernelName]Kernel
 	args    [32]uint64 // spares each launch an allocation
 	err     error
+	// unfinished, unless it has no rows, is a product whose sums wait in the wide scratch.
+	unfinished product
+	// Bridges turns on the kernels of bridge.cu.
+	Bridges bool
 }
 
 // kernelName is the kernel NAME[_SOURCE][_SIZE][_DTYPE] of a module.
@@ -53,7 +57,7 @@ func (q *Queue) UseLibrary(library Library) { q.library = library }
 func (q *Queue) Err() error { return q.err }
 
 func launch[Args any](q *Queue, name kernelName, gridX, gridY int, args Args) {
-	if q.err != nil {
+	if q.finish(); q.err != nil {
 		return
 	}
 	kernel, err := q.kernel(name, sizeOf[Args]())

@@ -105,14 +105,15 @@ struct Prepare : Block<kPrepareThreads, kPrepareThreads / 32 * sizeof(float2), 2
 EXPORT_KERNEL_16(prepare, Prepare)
 
 // Rescale finishes a product of 8-bit codes, whose sums are int32 or bf16. A thread
-// takes 8 columns through several rows, since their scales lie far apart.
+// takes 8 columns through several rows, since their scales may lie far apart.
 template <class T>
 struct Rescale : Block<128> {
   struct Args {
     Weights w;
     Outputs out;
     const void* sums;
-    const float* scales;  // of the rows of x
+    const float* scales;         // of the rows of x
+    const float* column_scales;  // those of w side by side; may be null
     int rows, rows_per_block, integer;
   };
   using Columns = float2[8];  // scale, bias
@@ -120,7 +121,8 @@ struct Rescale : Block<128> {
   static DEVICE void describe(Columns& columns, const Args& a, int col) {
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-      columns[i] = {ByteRows<T, void>::row_scale(a.w, col + i), a.out.bias ? a.out.bias[col + i] : 0.f};
+      const float scale = a.column_scales ? a.column_scales[col + i] : as<float>(a.w.at + int64_t{col + i + 1} * a.w.pitch - 4);
+      columns[i] = {scale, a.out.bias ? a.out.bias[col + i] : 0.f};
     }
   }
 

@@ -89,13 +89,13 @@ func (q *Queue) rescale(p product, sums quant.DType) {
 	type args struct {
 		w                           weightArgs
 		out                         outputArgs
-		sums, scales                Ptr
+		sums, scales, columnScales  Ptr
 		rows, rowsPerBlock, integer int32
 	}
 	columnBlocks := choose.CeilDiv(p.N>>flag(p.Gated), 128*8)
 	each := min(32, choose.CeilDiv(p.Rows*columnBlocks, 6*q.card.SMs))
 	launch(q, q.rowwise("rescale"), columnBlocks, choose.CeilDiv(p.Rows, each), args{
-		p.w, p.out, q.scratch.Wide.At, q.scratch.InputScales, int32(p.Rows), int32(each), flag(sums == Int32),
+		p.w, p.out, q.scratch.Wide.At, q.scratch.InputScales, p.scales, int32(p.Rows), int32(each), flag(sums == Int32),
 	})
 }
 

@@ -3,6 +3,7 @@ package cuda
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/engine/plan"
@@ -29,12 +30,26 @@ func (g *gpu) linear(norm *op.RMSNorm, o op.Linear) int {
 			return 2
 		}
 	}
+	if at, ok := g.buffers.RowScales[o.Weight]; ok && len(l.W) == 1 {
+		l.Scales, l.Feeds = g.buffer(at), g.feedsProduct(out)
+		g.queue.RowScales(l.Scales, l.W[0], l.K)
+	}
 	g.add(kindOf(l), out.Sampled, func(rows int) { g.multiply(l, o.Weight, rows) })
 	return out.ID - o.Out.ID
 }
 
+// feedsProduct reports whether v goes straight to a product: through its norm, or else to it alone.
+func (g *gpu) feedsProduct(v op.Value) bool {
+	if norm, ok := g.opAt(v.ID + 1).(op.RMSNorm); ok && norm.In == v {
+		next, ok := g.opAt(v.ID + 2).(op.Linear)
+		return ok && next.In == norm.Out
+	}
+	next, ok := g.opAt(v.ID + 1).(op.Linear)
+	return ok && next.In == v && !slices.ContainsFunc(g.program.Ops[v.ID+2:], func(o op.Op) bool { return slices.Contains(o.Reads(), v) })
+}
+
 func (g *gpu) multiply(l cuda.Linear, weight *op.Matrix, rows int) {
-	l.Rows = rows
+	l.Rows, l.Feeds = rows, l.Feeds && !g.exact // exact weights take the scratch in which sums would wait
 	if g.exact && weight.Exact != nil {
 		g.exactLinear(l, weight)
 	} else {
@@ -83,7 +98,7 @@ func continues(a, b cuda.Weights, cols int) bool {
 
 // kindOf is equal between products that choose the same kernels.
 func kindOf(l cuda.Linear) string {
-	kind := fmt.Sprint(l.K, l.YStride, l.Output, l.Bias != 0, l.Norm.Scale != 0)
+	kind := fmt.Sprint(l.K, l.YStride, l.Output, l.Bias != 0, l.Norm.Scale != 0, l.Feeds)
 	for _, w := range l.W {
 		kind += fmt.Sprint(" ", w.N, w.Format.Name, w.Format.RecordBytes, w.Order != 0, w.Format.Layout.Inputs.Rotate)
 	}
