@@ -4,6 +4,8 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"slices"
+
+	"github.com/llmd/llmd/daemon/reply"
 )
 
 // The roles that every front knows.
@@ -126,6 +128,10 @@ func (t traits) fitCalls(messages []Message) (fitted []Message) {
 			m.Name = names[m.ToolCallID]
 		}
 		m.ToolCallID = t.fitID(m.ToolCallID)
+		if t.syntax == reply.Harmony && len(m.ToolCalls) > 0 && m.Reasoning != "" {
+			// The template shows the text before a call as thinking, and refuses a message that has both.
+			m.Parts, m.Reasoning = paragraphs([]string{m.Reasoning}, m.Parts), ""
+		}
 		if i := slices.IndexFunc(waiting, func(c ToolCall) bool { return c.ID == m.ToolCallID }); m.Role == tool && i >= 0 {
 			callAlone(i)
 		}

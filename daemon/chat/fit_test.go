@@ -19,7 +19,7 @@ var realSyntaxes = map[string]reply.Syntax{
 	"meta-llama-Llama-3.1-8B-Instruct": reply.Llama, "meta-llama-Llama-3.2-3B-Instruct": reply.Llama,
 	"mistralai-Mistral-Nemo-Instruct-2407": reply.MistralList, "Mistral-Small-3.2-24B-Instruct-2506": reply.MistralID,
 	"HuggingFaceTB-SmolLM3-3B": reply.NoCalls, "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": reply.NoCalls,
-	"google-gemma-4-31B-it": reply.NoCalls, "openai-gpt-oss-120b": reply.NoCalls,
+	"google-gemma-4-31B-it": reply.Gemma, "openai-gpt-oss-120b": reply.Harmony,
 }
 
 func realTemplate(t *testing.T, name string) *Template {
@@ -71,16 +71,20 @@ func TestConversationsOnRealTemplates(t *testing.T) {
 			if first.Syntax != syntax {
 				t.Fatalf("syntax %d, want %d", first.Syntax, syntax)
 			} else if syntax != reply.NoCalls {
-				inOrder(t, first.Text, "Rain <&> shine.", "zip", "alt", "null", "max")
-				roundTrip(t, tpl, request, syntax)
+				shown := []string{"Rain <&> shine.", "zip", "alt", "null", "max"}
+				if syntax == reply.Gemma { // which sorts them
+					shown = []string{"Rain <&> shine.", "alt", "NULL", "max", "zip"}
+				}
+				inOrder(t, first.Text, shown...)
+				roundTrip(t, tpl, request, syntax, first.Tags)
 			}
 		})
 	}
 }
 
 // roundTrip has the template write two calls, and the parser read them back.
-func roundTrip(t *testing.T, tpl *Template, request Request, syntax reply.Syntax) {
-	calls := []ToolCall{{"toolu_01-long-id", "weather", `{"zip": "07", "max": 3}`}, {"b", "weather", `{"zip": "line\n\"two\" é"}`}}
+func roundTrip(t *testing.T, tpl *Template, request Request, syntax reply.Syntax, tags reply.Tags) {
+	calls := []ToolCall{{"toolu_01-long-id", "weather", `{"max": 3, "zip": "07"}`}, {"b", "weather", `{"zip": "line\n\"two\" é"}`}}
 	request.Messages = append(request.Messages, Message{Role: assistant, ToolCalls: calls},
 		Message{Role: tool, ToolCallID: calls[1].ID, Parts: []string{"result-2"}}, Message{Role: tool, ToolCallID: calls[0].ID, Parts: []string{"result-1"}},
 		say(system, "reminder-1"))
@@ -88,10 +92,13 @@ func roundTrip(t *testing.T, tpl *Template, request Request, syntax reply.Syntax
 	inOrder(t, text, "rules-1", "rules-2", "question-1", "result-1", "result-2", "reminder-1")
 
 	_, turns, _ := strings.Cut(text, "question-1")
-	if syntax == reply.Llama { // its calls count only where a turn begins
+	switch syntax {
+	case reply.Llama: // its calls count only where a turn begins
 		turns = strings.ReplaceAll(turns, "assistant<|end_header_id|>", "<|python_tag|>")
+	case reply.Harmony: // a reply ends with its call
+		turns = strings.NewReplacer("<|call|>", "<|end|>", " to=assistant", "").Replace(turns)
 	}
-	parser := reply.NewParser(reply.Options{Syntax: syntax, Tools: []reply.Tool{{Name: "weather", Schema: `{"properties": {"zip": {"type": "string"}}}`}}})
+	parser := reply.NewParser(reply.Options{Syntax: syntax, Tags: tags, Tools: []reply.Tool{{Name: "weather", Schema: `{"properties": {"zip": {"type": "string"}}}`}}})
 	var got []string
 	for _, event := range append(parser.Push(turns), parser.End()...) {
 		if event.Kind != reply.Text {
@@ -124,6 +131,11 @@ func TestATemplateForTwoRolesKeepsAllText(t *testing.T) {
 
 func TestThinkingOnRealTemplates(t *testing.T) {
 	const qwen3, r1 = "Qwen-Qwen3-0.6B", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"
+	const qwen35, gemma, oss = "Qwen3.5-4B", "google-gemma-4-31B-it", "openai-gpt-oss-120b"
+	called := Request{Tools: weather, Effort: "high", Messages: []Message{
+		say(user, "hi"), {Role: assistant, Reasoning: "Hm.", Parts: []string{"On it."}, ToolCalls: []ToolCall{{"1", "weather", "{}"}}},
+		{Role: tool, ToolCallID: "1", Parts: []string{"rain"}},
+	}}
 	prefill := []Message{say(user, "hi"), say(assistant, "It is ")}
 	for _, c := range []struct {
 		template           string
@@ -137,6 +149,15 @@ func TestThinkingOnRealTemplates(t *testing.T) {
 		{qwen3, Request{Messages: prefill, ContinueFinal: true}, "</think>\n\nIt is ", false, false},
 		{r1, Request{Effort: "high"}, "<think>\n", true, true},
 		{r1, Request{NoThinking: true}, "<think>\n\n</think>\n\n", false, false},
+		{qwen35, Request{}, "<think>\n", true, true},
+		{qwen35, Request{NoThinking: true}, "<think>\n\n</think>\n\n", false, false},
+		{gemma, Request{}, "<|channel>thought\n<channel|>", false, false},
+		{gemma, Request{Effort: "high"}, "<|turn>model\n", true, false},
+		{gemma, called, "Hm.\n<channel|><|tool_call>call:weather{}<tool_call|><|tool_response>response:weather{value:<|\"|>rain<|\"|>}<tool_response|>On it.", true, false},
+		{oss, Request{NoThinking: true}, "<|channel|>analysis<|message|><|end|><|start|>assistant", true, false},
+		{oss, Request{Messages: prefill, ContinueFinal: true}, "<|channel|>final<|message|>It is ", false, false},
+		{oss, called, "analysis<|message|>Hm.\n\nOn it.<|end|><|start|>assistant to=functions.weather<|channel|>commentary json<|message|>{}<|call|>" +
+			`<|start|>functions.weather to=assistant<|channel|>commentary<|message|>"rain"<|end|><|start|>assistant`, true, false},
 		{"Qwen3-Coder", Request{}, "assistant\n", false, false},
 	} {
 		if c.request.Messages == nil {

@@ -1,6 +1,7 @@
 package chat
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -33,6 +34,18 @@ type Format interface {
 // endMark shows where the last message ends in the rendered text.
 const endMark = "\ufdd0llmd-end\ufdd0"
 
+// gpt-oss knows three efforts.
+var harmonyEfforts = map[string]string{"minimal": "low", "xhigh": "high", "max": "high"}
+
+func tagsOf(source string) reply.Tags {
+	for _, tags := range []reply.Tags{reply.MistralTags, reply.GemmaTags, reply.HarmonyTags} {
+		if strings.Contains(source, tags.Open+tags.Channel) {
+			return tags
+		}
+	}
+	return reply.ThinkTags
+}
+
 // Render returns the text of a request's Prompt.
 func (t *Template) Render(ctx context.Context, r Request) (string, error) {
 	prompt, err := t.Prompt(ctx, r)
@@ -49,6 +62,11 @@ func (t *Template) Prompt(ctx context.Context, r Request) (Prompt, error) {
 		last := &r.Messages[len(r.Messages)-1]
 		last.Parts = []string{strings.Join(last.Parts, "\n") + endMark}
 	}
+	source := t.sources.choose(len(r.Tools) > 0)
+	tags := tagsOf(source)
+	if tags == reply.HarmonyTags {
+		r.Effort = cmp.Or(harmonyEfforts[r.Effort], r.Effort)
+	}
 	out, err := t.children.run(ctx, &job{t.sources, t.specialTokens, r, t.now()})
 	switch {
 	case err != nil:
@@ -60,7 +78,7 @@ func (t *Template) Prompt(ctx context.Context, r Request) (Prompt, error) {
 	case out.Status == failed || out.Status == malformed:
 		return Prompt{}, templateError(out.Text)
 	}
-	p := Prompt{Text: out.Text, Syntax: out.Syntax, Tags: reply.ThinkTags}
+	p := Prompt{Text: out.Text, Syntax: out.Syntax, Tags: tags}
 	if r.ContinueFinal {
 		end := strings.LastIndex(p.Text, endMark)
 		if end < 0 {
@@ -68,9 +86,16 @@ func (t *Template) Prompt(ctx context.Context, r Request) (Prompt, error) {
 		}
 		p.Text = p.Text[:end]
 	}
-	source := t.sources.choose(len(r.Tools) > 0)
-	if strings.Contains(source, reply.MistralTags.Open) {
-		p.Tags = reply.MistralTags
+	switch {
+	case tags == reply.HarmonyTags:
+		if out.Unthinking && r.AddGenerationPrompt {
+			p.Text += reply.HarmonyNoThoughts
+		}
+		p.MayThink = !r.ContinueFinal
+		return p, nil
+	case tags == reply.GemmaTags && r.AddGenerationPrompt:
+		// After results whose call came with text, the template closes the turn that the model must go on with.
+		p.Text = strings.TrimSuffix(p.Text, "<turn|>\n")
 	}
 	if out.Unthinking && strings.HasSuffix(strings.TrimSpace(p.Text), p.Tags.Open) {
 		p.Text += "\n" + p.Tags.Close + "\n\n" // the template has no switch of its own

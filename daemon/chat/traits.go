@@ -39,6 +39,8 @@ var spellings = []struct {
 	{reply.MistralList, regexp.MustCompile(`\[TOOL_CALLS\]\s*\[`)},
 	{reply.MistralID, regexp.MustCompile(`\[TOOL_CALLS\]llmd_probe\[CALL_ID\]`)},
 	{reply.MistralArgs, regexp.MustCompile(`\[TOOL_CALLS\]llmd_probe\[ARGS\]`)},
+	{reply.Gemma, regexp.MustCompile(`<\|tool_call>call:llmd_probe\{x:`)},
+	{reply.Harmony, regexp.MustCompile(`to=functions\.llmd_probe\b`)},
 	{reply.Llama, regexp.MustCompile(`\{"name":\s*"llmd_probe",\s*"parameters":\s*\{"x"`)},
 }
 

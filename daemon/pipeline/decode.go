@@ -133,6 +133,9 @@ func (d *decoder) gather(deltas []Delta) []Delta {
 		}
 		switch rest = rest[n:]; kind {
 		case reply.Reasoning:
+			if delta.Text != "" || len(delta.Calls) > 0 {
+				deltas, delta = append(deltas, delta), Delta{Choice: d.index}
+			}
 			delta.Reasoning = run.String()
 		case reply.Text:
 			if len(delta.Calls) > 0 {

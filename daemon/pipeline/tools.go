@@ -127,10 +127,16 @@ func (c *Chat) askForCall() Message {
 
 // expect says how to read the answer, or nil if all is text, and what the answer is held to.
 func (c *Chat) expect(prompt chat.Prompt, asked Constraint) (*reply.Options, Constraint, error) {
-	if !c.SplitReasoning && len(c.Tools) == 0 && asked.Grammar.IsZero() {
+	if !c.SplitReasoning && len(c.Tools) == 0 && asked.Grammar.IsZero() && prompt.Tags.Channel == "" {
 		return nil, asked, nil
 	}
-	layout := &reply.Options{Syntax: prompt.Syntax, Tags: prompt.Tags, Thinking: prompt.Thinking, SingleCall: c.SingleCall || c.ToolChoice.Mode == ToolNamed}
+	layout := &reply.Options{
+		Syntax: prompt.Syntax, Tags: prompt.Tags, Thinking: prompt.Thinking, Continues: c.ContinueFinal,
+		SingleCall: c.SingleCall || c.ToolChoice.Mode == ToolNamed,
+	}
+	if !asked.Grammar.IsZero() {
+		asked.Grammar = layout.Answer(asked.Grammar)
+	}
 	held := asked
 	if len(c.Tools) > 0 {
 		var err error
@@ -155,7 +161,7 @@ func (c *Chat) expectCalls(layout *reply.Options, asked Constraint) (Constraint,
 		layout.Syntax = reply.NoCalls
 		return asked, nil
 	} else if layout.Syntax == reply.NoCalls {
-		return asked, fault.Unsupported.In("tools", "the model's chat template has no tool calls in the style of Llama 3, Hermes, Qwen or Mistral; leave the tools out, force a call, or load the model with a --chat-template that has")
+		return asked, fault.Unsupported.In("tools", "the model's chat template has no tool calls in the style of Llama 3, Hermes, Qwen, Mistral, Gemma 4 or gpt-oss; leave the tools out, force a call, or load the model with a --chat-template that has")
 	}
 	for _, tool := range c.Tools {
 		if mode == ToolNamed && tool.Name != c.ToolChoice.Name {

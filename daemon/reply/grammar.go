@@ -12,11 +12,22 @@ import (
 
 // AfterThinking lets the model think before it writes what answer describes.
 func (o *Options) AfterThinking(answer constrain.Expr) constrain.Expr {
+	if o.Tags == HarmonyTags {
+		return constrain.Seq(harmonyAside(harmonyThoughts), answer)
+	}
 	thoughts := constrain.Seq(constrain.Without(o.Tags.Close), constrain.Marker(o.Tags.Close), constrain.Regex(`\n{0,2}`))
 	if !o.Thinking {
-		thoughts = constrain.Optional(constrain.Seq(constrain.Marker(o.Tags.Open), thoughts))
+		thoughts = constrain.Optional(constrain.Seq(constrain.Marker(o.Tags.Open), constrain.Literal(o.Tags.Channel), thoughts))
 	}
 	return constrain.Seq(thoughts, answer)
+}
+
+// Answer describes a reply, less its thinking, whose text is what text describes.
+func (o *Options) Answer(text constrain.Expr) constrain.Expr {
+	if o.Tags != HarmonyTags || o.Continues {
+		return text
+	}
+	return harmonyMessage("final", text, true)
 }
 
 // Prose describes the texts that have no call in them.
@@ -24,6 +35,10 @@ func (o *Options) Prose() constrain.Expr {
 	switch o.Syntax {
 	case Hermes, QwenXML:
 		return constrain.Without(callOpen)
+	case Gemma:
+		return constrain.Without(gemmaOpen)
+	case Harmony:
+		return o.Answer(constrain.Without(harmonyEnd))
 	case Llama:
 		return constrain.Regex(`\s*([^{\s][\s\S]*)?`)
 	}
@@ -32,8 +47,11 @@ func (o *Options) Prose() constrain.Expr {
 
 // ProseOrCalls describes a reply in which the model is free to call tools.
 func (o *Options) ProseOrCalls() constrain.Expr {
-	if o.Syntax == Llama {
+	switch o.Syntax {
+	case Llama:
 		return constrain.Alt(o.Prose(), o.Calls())
+	case Harmony:
+		return constrain.Alt(o.Prose(), constrain.Seq(harmonyAside("commentary"), o.Calls()))
 	}
 	return constrain.Seq(o.Prose(), constrain.Optional(o.Calls()))
 }
@@ -54,6 +72,11 @@ func (o *Options) Calls() constrain.Expr {
 	switch o.Syntax {
 	case Hermes, QwenXML:
 		return several("\n")
+	case Harmony:
+		if o.Continues {
+			return constrain.Seq(constrain.Marker(harmonyEnd), call)
+		}
+		return call
 	case Llama:
 		return constrain.Seq(constrain.Optional(constrain.Marker(pythonTag)), several("; "))
 	case MistralList:
@@ -80,6 +103,10 @@ func (o *Options) callOf(tool Tool) constrain.Expr {
 		return tagged(object("arguments"))
 	case QwenXML:
 		return tagged(constrain.Literal(functionOpen+tool.Name+">\n"), xmlParameters(tool), constrain.Literal(functionClose))
+	case Gemma:
+		return gemmaCallOf(tool)
+	case Harmony:
+		return harmonyMessage("commentary to="+harmonyTools+tool.Name, arguments, true)
 	case Llama:
 		return object("parameters")
 	case MistralList:
@@ -107,20 +134,15 @@ func xmlParameters(tool Tool) constrain.Expr {
 		return constrain.Repeat(xmlParameter(constrain.Regex(`[\w.-]{1,128}`), constrain.Without(paramClose)), 0, constrain.Unbounded)
 	}
 	root := parseSchema(tool.Schema)
-	names, required := memberNames(root.members["properties"]), root.texts("required")
-	if !root.hasOnly("type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema") ||
-		slices.ContainsFunc(names, func(name string) bool { return !plainName.MatchString(name) }) ||
-		slices.ContainsFunc(required, func(name string) bool { return !slices.Contains(names, name) }) {
+	names, plain := root.plainProperties()
+	if !plain {
 		return constrain.Seq(constrain.JSON(tool.Schema), constrain.Literal("\n"))
 	}
-	nested := localRef.ReplaceAllString(tool.Schema, "$1/$$defs/tool")
-	parameters := []constrain.Expr{constrain.Literal("")}
+	required, parameters := root.texts("required"), []constrain.Expr{constrain.Literal("")}
 	for _, name := range names {
-		value := constrain.JSON(fmt.Sprintf(`{"$ref": "#/$defs/tool/properties/%s", "$defs": {"tool": %s}}`, name, nested))
-		if schema := root.property(name); schema.bare() && schema.members["enum"] != nil {
-			value = constrain.Choice(schema.texts("enum")...)
-		} else if schema.bare() {
-			value = constrain.Without(paramClose)
+		value := jsonAt(tool, "/properties/"+name)
+		if schema := root.property(name); schema.bare() {
+			value = schema.bareText(paramClose)
 		}
 		parameter := xmlParameter(constrain.Literal(name), value)
 		if !slices.Contains(required, name) {
@@ -129,6 +151,28 @@ func xmlParameters(tool Tool) constrain.Expr {
 		parameters = append(parameters, parameter)
 	}
 	return constrain.Seq(parameters...)
+}
+
+// jsonAt describes the JSON values of the part of a tool's schema that a pointer names.
+func jsonAt(tool Tool, pointer string) constrain.Expr {
+	nested := localRef.ReplaceAllString(tool.Schema, "$1/$$defs/tool")
+	return constrain.JSON(fmt.Sprintf(`{"$ref": "#/$defs/tool%s", "$defs": {"tool": %s}}`, pointer, nested))
+}
+
+// bareText describes a string that is [schemaNode.bare], and that end follows.
+func (n *schemaNode) bareText(end string) constrain.Expr {
+	if n.members["enum"] != nil {
+		return constrain.Choice(n.texts("enum")...)
+	}
+	return constrain.Without(end)
+}
+
+// plainProperties lists an object's properties, and reports whether that list is all that its schema says.
+func (n *schemaNode) plainProperties() ([]string, bool) {
+	names := memberNames(n.members["properties"])
+	return names, n.hasOnly("type", "properties", "required", "additionalProperties", "$defs", "definitions", "$schema") &&
+		!slices.ContainsFunc(names, func(name string) bool { return !plainName.MatchString(name) }) &&
+		!slices.ContainsFunc(n.texts("required"), func(name string) bool { return !slices.Contains(names, name) })
 }
 
 // memberNames lists an object's keys in order.

@@ -17,6 +17,8 @@ var heldTools = []Tool{
 		"$defs": {"Point": {"type": "object", "properties": {"x": {"type": "integer", "minimum": 1, "maximum": 9}}, "required": ["x"]}},
 		"properties": {"text": {"type": "string"}, "mode": {"enum": ["7", "a b"]}, "id": {"type": "string", "pattern": "^[0-9]{2}$"},
 			"note": {"type": ["string", "null"]}, "force": {"type": "boolean"}, "at": {"type": "array", "maxItems": 2, "items": {"$ref": "#/$defs/Point"}}}}`, true},
+	{"nest", `{"type": "object", "properties": {"b": {"type": "array", "items": {"type": "string"}}, "A": {"type": "object", "required": ["y"],
+		"properties": {"x": {"type": "number"}, "y": {"type": "string"}, "z": {"type": "boolean"}}}}}`, true},
 	{"either", `{"anyOf": [{"type": "object", "properties": {"a b": {"const": 1}}, "required": ["a b"]}, {"type": "object", "properties": {"c": {"type": "null"}}, "required": ["c"]}]}`, true},
 }
 
@@ -95,8 +97,8 @@ func TestWhatAGrammarAllowsIsReadAsValidCalls(t *testing.T) {
 	for _, tool := range heldTools {
 		schemas[tool.Name] = validator(t, tool.Schema)
 	}
-	for syntax := Hermes; syntax <= MistralID; syntax++ {
-		o := Options{Syntax: syntax, Tools: heldTools, Tags: ThinkTags, Thinking: syntax%2 == 0}
+	for syntax := Hermes; syntax <= Harmony; syntax++ {
+		o := Options{Syntax: syntax, Tools: heldTools, Tags: tagsOf(syntax), Thinking: syntax%2 == 0 && syntax != Harmony}
 		for _, forced := range []bool{true, false} {
 			answer := o.ProseOrCalls()
 			if forced {

@@ -20,6 +20,8 @@ const (
 	MistralList        // [TOOL_CALLS][{"name": "f", "arguments": {}}]
 	MistralArgs        // [TOOL_CALLS]f[ARGS]{}
 	MistralID          // [TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}
+	Gemma              // <|tool_call>call:f{x:1}<tool_call|>
+	Harmony            // <|channel|>commentary to=functions.f<|message|>{}<|call|>
 )
 
 const (
@@ -34,12 +36,19 @@ const (
 )
 
 // Tags enclose a model's thinking.
-type Tags struct{ Open, Close string }
+type Tags struct {
+	Open, Close string
+	// Channel, if there is one, is the word after Open. Such thinking cannot be left in the text, whose markers are hidden.
+	Channel string
+}
 
 // The tags in use.
 var (
-	ThinkTags   = Tags{"<think>", "</think>"}
-	MistralTags = Tags{"[THINK]", "[/THINK]"}
+	ThinkTags   = Tags{Open: "<think>", Close: "</think>"}
+	MistralTags = Tags{Open: "[THINK]", Close: "[/THINK]"}
+	GemmaTags   = Tags{"<|channel>", "<channel|>", "thought"}
+	// With HarmonyTags, text and calls are in channels too.
+	HarmonyTags = Tags{harmonyChannel, harmonyEnd, harmonyThoughts}
 )
 
 // A Tool is what must be known of a function to read, or to force, a call of it.
@@ -60,12 +69,19 @@ type Options struct {
 	Tags       Tags
 	// Thinking says that the prompt has opened the thinking.
 	Thinking bool
+	// Continues says that the prompt ends within the text of a message.
+	Continues bool
 }
 
 // Markers lists the special tokens that a Parser must be shown.
 func (o *Options) Markers() []string {
 	markers := []string{o.Tags.Open, o.Tags.Close}
+	if o.Tags == HarmonyTags {
+		return append(markers, harmonyStart, harmonyType, harmonyBody, harmonyCall)
+	}
 	switch o.Syntax {
+	case Gemma:
+		return append(markers, gemmaOpen, gemmaClose, gemmaQuote, gemmaResults)
 	case Hermes, QwenXML:
 		return append(markers, callOpen, callClose)
 	case Llama:
@@ -114,6 +130,7 @@ type Parser struct {
 	open     strings.Builder // the text of the last event, which may still grow
 	thinking bool
 	calls    int
+	yielded  bool // the model waits for its tools
 	done     bool
 }
 
@@ -122,8 +139,12 @@ func NewParser(o Options) *Parser {
 	p := &Parser{Options: o}
 	p.resume, p.stop = iter.Pull(func(yield func(struct{}) bool) {
 		p.wait = func() bool { return yield(struct{}{}) }
-		p.reasoning()
-		p.content()
+		if o.Tags == HarmonyTags {
+			p.messages()
+		} else {
+			p.reasoning()
+			p.content()
+		}
 		p.done = true
 	})
 	return p
@@ -170,7 +191,9 @@ func (p *Parser) reasoning() {
 	if p.Tags.Open == "" {
 		return
 	}
-	if !p.acceptAfterSpace(p.Tags.Open) && !p.Thinking {
+	if p.acceptAfterSpace(p.Tags.Open) {
+		p.accept(p.Tags.Channel)
+	} else if !p.Thinking {
 		return
 	}
 	p.thinking = true
@@ -210,7 +233,7 @@ func (p *Parser) content() {
 	}
 }
 
-func (p *Parser) full() bool { return p.SingleCall && p.calls > 0 }
+func (p *Parser) full() bool { return p.yielded || p.SingleCall && p.calls > 0 }
 
 // begin commits to a call: whatever follows, its start is no longer text.
 func (p *Parser) begin(name string) {
@@ -232,6 +255,8 @@ func (p *Parser) call(prose bool) bool {
 		return (marked || !prose) && p.jsonCall(marked) && p.skip(";")
 	case MistralList, MistralArgs, MistralID:
 		return p.accept(mistralCalls) && (p.try(p.callList) || p.namedCall())
+	case Gemma:
+		return p.gemmaCall()
 	}
 	return false
 }

@@ -1,6 +1,7 @@
 package reply
 
 import (
+	"cmp"
 	"encoding/json"
 	"reflect"
 	"slices"
@@ -45,6 +46,10 @@ var (
 	twoCalls = join(call("count", `{"n":7}`), call("now", `{}`))
 )
 
+func tagsOf(syntax Syntax) Tags {
+	return cmp.Or(map[Syntax]Tags{Gemma: GemmaTags, Harmony: HarmonyTags}[syntax], ThinkTags)
+}
+
 // A nil want means that all is text.
 var cases = map[string]struct {
 	syntax Syntax
@@ -64,6 +69,21 @@ var cases = map[string]struct {
 	"a value kept whole":    {QwenXML, "<function=edit>\n<parameter=text>\n  \"é\" </parameter> x\n\n</parameter>\n</function>", call("edit", `{"text": "  \"é\" </parameter> x\n"}`)},
 	"an empty value":        {QwenXML, "<function=edit>\n<parameter=text>\n\n</parameter>\n</function>", call("edit", `{"text": ""}`)},
 	"a value cut off":       {QwenXML, "<function=edit>\n<parameter=text>\nhal", call("edit", `{"text": "hal`)},
+
+	"Gemma":                    {Gemma, "<|channel>thought\nHm.\n<channel|>So <|tool_call>call:count{n:7}<tool_call|><|tool_call>call:now{}<tool_call|><|tool_response>made up", join(thought("Hm."), text("So"), call("count", `{"n": 7}`), call("now", "{}"))},
+	"Gemma's values":           {Gemma, `<|tool_call>call:edit{text:<|"|>a"},\ <|"|>,my key:[None,true,-1.5,{<|"|>k<|"|>:[]},"j\n", bare word ]}<tool_call|>`, call("edit", `{"text": "a\"},\\ ", "my key": [null, true, -1.5, {"k": []}, "j\n", "bare word"]}`)},
+	"Gemma cut off":            {Gemma, `<|tool_call>call:edit{lines:[1,<|"|>hal`, call("edit", `{"lines": [1, "hal`)},
+	"Gemma, a bracket missing": {Gemma, `<|tool_call>call:count{n:7<tool_call|>`, call("count", `{"n": 7`)},
+	"Gemma's tag in prose":     {Gemma, "<|tool_call>call:me maybe", nil},
+
+	"harmony":                     {Harmony, "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Say <|end|> now.\n<|end|>", join(thought("Hm."), text("Say <|end|> now.\n"))},
+	"harmony's call":              {Harmony, `<|channel|>commentary<|message|>On it.<|end|><|start|>assistant<|channel|>commentary to=functions.count <|constrain|>json<|message|>{"n":7}<|call|>made up`, join(text("On it."), call("count", `{"n":7}`))},
+	"harmony, recipient first":    {Harmony, ` to=functions.count<|channel|>commentary json<|message|>{"n":7}<|end|><|start|>assistant to=functions.now<|channel|>analysis<|message|>{}`, twoCalls},
+	"harmony, a built-in tool":    {Harmony, "<|channel|>analysis to=python code<|message|>print(1)<|call|>", call("python", "print(1)")},
+	"harmony thinks again":        {Harmony, "<|channel|>analysis<|message|>a<|end|><|channel|>commentary<|message|>b<|end|><|channel|>analysis<|message|>c<|end|><|channel|>final<|message|>d", join(thought("a"), text("b"), thought("\n\nc"), text("\n\nd"))},
+	"harmony, a header unended":   {Harmony, "<|channel|>final Hello there", text(" Hello there")},
+	"harmony, a header cut off":   {Harmony, "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>fin", thought("a")},
+	"harmony goes on with a text": {Harmony, " and so to bed", nil},
 
 	"all three":              {Hermes, "\n<think>\nHm.\n\nSo.\n</think>\n\nOn it 😀\n\n<tool_call>{\"name\": \"now\"}</tool_call>\nDone.", join(thought("Hm.\n\nSo."), text("On it 😀"), call("now", "{}"), text("\nDone."))},
 	"arguments first":        {Hermes, `<tool_call>{"arguments": {"n":7}, "name": "count"}</tool_call>`, call("count", `{"n":7}`)},
@@ -98,7 +118,7 @@ func TestRepliesCutAnywhere(t *testing.T) {
 			cuts = append(cuts, []string{c.text[:i], c.text[i:]})
 		}
 		for _, pieces := range cuts {
-			if got := parse(Options{Syntax: c.syntax, Tools: tools, Tags: ThinkTags}, pieces...); !reflect.DeepEqual(got, c.want) {
+			if got := parse(Options{Syntax: c.syntax, Tools: tools, Tags: tagsOf(c.syntax)}, pieces...); !reflect.DeepEqual(got, c.want) {
 				t.Errorf("%s, as %q:\n got %v\nwant %v", name, pieces, got, c.want)
 				break
 			}
@@ -139,7 +159,9 @@ func FuzzParser(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, syntax uint8, reply string, single bool) {
 		reply = strings.ToValidUTF8(reply, "?")
-		o := Options{Syntax: Syntax(syntax) % (MistralID + 1), Tools: tools, Tags: ThinkTags, SingleCall: single}
+		o := Options{Syntax: Syntax(syntax) % (Harmony + 1), Tools: tools, SingleCall: single}
+		o.Tags = tagsOf(o.Syntax)
+		tagged := o.Syntax != Harmony
 		whole := parse(o, reply)
 		if cut := parse(o, strings.Split(reply, "")...); !reflect.DeepEqual(whole, cut) {
 			t.Fatalf("whole %v\ncut %v", whole, cut)
@@ -149,12 +171,12 @@ func FuzzParser(f *testing.F) {
 			if e.Kind == Call {
 				calls++
 			}
-			if !utf8.ValidString(e.Text) || e.Kind == Reasoning && i > 0 || e.Kind == Call && !ValidName(e.Text) ||
-				e.Kind == Arguments && (i == 0 || whole[i-1].Kind != Call || e.Text[0] != '{') {
+			if !utf8.ValidString(e.Text) || e.Kind == Reasoning && i > 0 && tagged || e.Kind == Call && !ValidName(e.Text) ||
+				e.Kind == Arguments && (i == 0 || whole[i-1].Kind != Call || e.Text[0] != '{' && tagged) {
 				t.Fatalf("event %d of %v", i, whole)
 			}
 		}
-		if calls == 0 && !strings.Contains(reply, ThinkTags.Open) && reply != "" && !reflect.DeepEqual(whole, text(reply)) || single && calls > 1 {
+		if calls == 0 && !strings.Contains(reply, o.Tags.Open) && (tagged || !strings.ContainsAny(reply, "<=")) && reply != "" && !reflect.DeepEqual(whole, text(reply)) || single && calls > 1 {
 			t.Fatalf("%q became %v", reply, whole)
 		}
 	})
@@ -170,12 +192,16 @@ func FuzzArguments(f *testing.F) {
 			Hermes: `<tool_call>{"name": "edit", "arguments": ` + object + "}</tool_call>", Llama: `{"name": "edit", "parameters": ` + object + "}",
 			MistralList: `[TOOL_CALLS][{"name": "edit", "arguments": ` + object + "}]", MistralArgs: "[TOOL_CALLS]edit[ARGS]" + object,
 		}
+		replies[Harmony] = "<|channel|>commentary to=functions.edit<|message|>" + object
+		if !strings.Contains(value, gemmaQuote) {
+			replies[Gemma] = "<|tool_call>call:edit{text:" + gemmaQuote + value + gemmaQuote + "}<tool_call|>"
+		}
 		if !strings.Contains(value, paramClose) {
 			replies[QwenXML] = "<function=edit>\n<parameter=text>\n" + value + "\n</parameter>\n</function>"
 		}
 		for syntax, reply := range replies {
 			var got struct{ Text string }
-			if events := parse(Options{Syntax: syntax, Tools: tools}, reply); len(events) != 2 || json.Unmarshal([]byte(events[1].Text), &got) != nil || got.Text != value {
+			if events := parse(Options{Syntax: syntax, Tools: tools, Tags: tagsOf(syntax)}, reply); len(events) != 2 || json.Unmarshal([]byte(events[1].Text), &got) != nil || got.Text != value {
 				t.Fatalf("%q became %v", reply, events)
 			}
 		}

@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// A schemaNode is the little of a JSON Schema that QwenXML depends on.
+// A schemaNode is the little of a JSON Schema that QwenXML and Gemma depend on.
 type schemaNode struct {
 	members map[string]jsontext.Value
 	root    *schemaNode
