@@ -61,6 +61,8 @@ type CUDABuffers struct {
 	Input, Results, Workspace int64
 	// Steers crosses once more, in a step that has any.
 	Steers int64
+	// Surveys is the sampler's workspace, by query.
+	Surveys int64
 	// Staging takes what ranks gather, and a rank's share of a sum before it is narrowed.
 	Staging int64
 	// Starts holds the first column of each rank in a gathered value.
@@ -144,6 +146,7 @@ func PlaceCUDABuffers(program *op.Program, limits Limits) (*CUDABuffers, error) 
 	b.Input, b.Results = take(int64(b.InputBytes)), take(int64(b.ResultBytes))
 	b.SteerBytes = limits.MaxSeqs * (steerBytes + 4*step.MaskWords(program.Logits().Width) + 8*step.MaxBiases)
 	b.Steers = take(int64(b.SteerBytes))
+	b.Surveys = take(int64(limits.MaxQueries * choose.SurveyBytes(program.Logits().Width)))
 	b.Workspace, b.SplitArrivals = take(CUDAWorkspaceBytes), take(4*choose.MaxSplitBlocks)
 	prepared, wide := cudaScratchBytes(program, limits)
 	b.Prepared, b.InputScales = take(prepared), take(4*int64(limits.MaxStepTokens))

@@ -154,7 +154,8 @@ func BenchmarkSample(b *testing.B) {
 				query.Target, query.Top, query.Uniform = -1, -1, 1<<52
 				logits := slices.Repeat(r.random(vocab, 2), rows)
 				s := r.sampler(vocab, logits, slices.Repeat([]cuda.Query{query}, rows), make([]uint16, vocab), nil)
-				r.time(b, 16, float64(4*len(logits)), 0, func(int) { r.Sample(rows, s) })
+				surveys := r.surveys(rows, vocab)
+				r.time(b, 16, float64(4*len(logits)), 0, func(int) { r.Sample(rows, s, surveys) })
 			})
 		}
 	}

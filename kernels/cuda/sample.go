@@ -1,5 +1,7 @@
 package cuda
 
+import "github.com/llmd/llmd/kernels/choose"
+
 // The sampler's limits, as sample.cu is built.
 const (
 	MaxTop    = 20
@@ -47,9 +49,21 @@ type Sample struct {
 	Vocab, Stride              int32
 }
 
-// Sample launches s.
-func (q *Queue) Sample(queries int, s Sample) {
-	launch(q, kernelName{module: "sample", name: "sample"}, queries, 1, s)
+// Sample launches s. Surveys has [choose.SurveyBytes] of room for each query.
+func (q *Queue) Sample(queries int, s Sample, surveys Ptr) {
+	slices := choose.SampleSlices(q.card, queries, int(s.Vocab))
+	if slices == 0 {
+		launch(q, kernelName{module: "sample", name: "sample"}, queries, 1, s)
+		return
+	}
+	args := struct {
+		Sample
+		Surveys      Ptr
+		Slices, Part int32
+	}{s, surveys, int32(slices), int32(choose.CeilDiv(int(s.Vocab), slices*32*32) * 32)}
+	for _, name := range [...]string{"survey_best", "survey_counts", "survey_draw"} {
+		launch(q, kernelName{module: "survey", name: name}, slices, queries, args)
+	}
 }
 
 // Steer is a draw that [Queue.Sample] passed over as padding, and what the host has added to it.

@@ -21,6 +21,11 @@ func (r *rig) sampler(vocab int, logits []float32, queries []cuda.Query, counts 
 	}
 }
 
+// surveys returns a workspace full of rubbish.
+func (r *rig) surveys(rows, vocab int) cuda.Ptr {
+	return put(r, slices.Repeat([]byte{0xa5}, rows*choose.SurveyBytes(vocab)))
+}
+
 func pick[T any](r *rig, choices ...T) T { return choices[r.rand.IntN(len(choices))] }
 
 func (r *rig) randomSettings(vocab int) step.Sampling {
@@ -38,7 +43,7 @@ func (r *rig) randomSettings(vocab int) step.Sampling {
 
 func TestSampleMatchesTheReference(t *testing.T) {
 	r := newRig(t, quant.BF16) // its coarse logits have ties
-	for vocab, rows := range map[int]int{5: 10, 1003: 80, 128256: 8} {
+	for vocab, rows := range map[int]int{5: 10, 1003: 80, 9001: 30, 128256: 8} {
 		stride := choose.CeilDiv(vocab, 8) * 8
 		logits, counts := r.random(rows*stride, 3), make([]uint16, rows*stride)
 		biases := make([]cuda.Scored, rows*cuda.MaxBiases)
@@ -69,7 +74,7 @@ func TestSampleMatchesTheReference(t *testing.T) {
 		}
 
 		launch := r.sampler(vocab, logits, queries, counts, biases)
-		r.Sample(rows, launch)
+		r.Sample(rows, launch, r.surveys(rows, vocab))
 		last := get[int32](r, launch.LastTokens, rows)
 		for slot, got := range get[cuda.Result](r, launch.Results, rows) {
 			w := want[slot]
@@ -91,6 +96,34 @@ func TestSampleMatchesTheReference(t *testing.T) {
 		}
 		if !slices.Equal(get[byte](r, launch.Logits, 4*len(logits)), cuda.Bytes(logits)) {
 			t.Error("the logits were not left as they were")
+		}
+	}
+}
+
+// The steered kernel gives a row to one block, so with no steer it is the oracle of the kernels that share one.
+func TestASharedRowDrawsAsAWholeOneDoes(t *testing.T) {
+	r := newRig(t, quant.F32)
+	for _, size := range []struct{ vocab, rows int }{{4097, 24}, {20001, 24}, {70000, 2}, {151936, 1}} {
+		stride := choose.CeilDiv(size.vocab, 8) * 8
+		var logits []float32
+		var queries []cuda.Query
+		var steers []cuda.Steer
+		for slot := range int32(size.rows) {
+			logits = append(logits, r.random(stride, pick(r, 0, 0.01, 1, 1, 1, 3, 3, 20))...)
+			queries = append(queries, cuda.Query{
+				Slot: slot, Target: -1, Top: -1, Temperature: pick[float32](r, 0.2, 0.8, 0.8, 1.5), TopK: pick[int32](r, 0, 0, 0, 20, 5000),
+				TopP: pick[float32](r, 1, 0.9999, 0.95, 0.95, 0.5, 0.01), MinP: pick[float32](r, 0, 0, 0.1, 1e-4), Uniform: r.rand.Uint64() >> 11,
+			})
+			steers = append(steers, cuda.Steer{Query: queries[slot], Index: slot})
+		}
+		s := r.sampler(size.vocab, logits, queries, make([]uint16, len(logits)), nil)
+		r.Sample(size.rows, s, r.surveys(size.rows, size.vocab))
+		got := get[cuda.Result](r, s.Results, size.rows)
+		r.Steer(size.rows, put(r, steers), s)
+		for slot, want := range get[cuda.Result](r, s.Results, size.rows) {
+			if got[slot] != want {
+				t.Errorf("vocabulary %d, %+v: drew %v, want %v", size.vocab, queries[slot], got[slot].Chosen, want.Chosen)
+			}
 		}
 	}
 }

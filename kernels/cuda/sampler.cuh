@@ -30,7 +30,7 @@ constexpr int kThreads = 1024, kWarps = kThreads / 32, kBins = 2 * kThreads;
 struct Scratch {
   uint32_t low[kBins], high[kBins];  // a histogram; shared memory has no 64-bit atomic add
   uint64_t warps[kWarps];
-  uint64_t found_before;
+  uint64_t found_rest;
   int found_bin;
 };
 
@@ -43,15 +43,65 @@ DEVICE T across_block(T value, Combine combine) {
 }
 
 // sum_before returns the sum of the earlier lanes' values.
-DEVICE uint64_t sum_before(uint64_t value) {
-  uint64_t sum = value;
+template <class T>
+DEVICE T sum_before(T value) {
+  T sum = value;
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    const uint64_t earlier = shuffle(sum, (lane_id() - step) & 31);
+    const T earlier = shuffle(sum, (lane_id() - step) & 31);
     if (lane_id() >= step) sum += earlier;
   }
   return sum - value;
 }
+
+// sum_before_in_block does that for the earlier threads, and gives the sum of them all too.
+template <class T>
+DEVICE T sum_before_in_block(T value, T& total) {
+  T* const warps = reinterpret_cast<T*>(scratch().warps);
+  const T before = sum_before(value);
+  sync_block();
+  if (lane_id() == 31) warps[warp_id()] = before + value;
+  sync_block();
+  const T of_warp = warps[lane_id()], before_warp = sum_before(of_warp);
+  total = shuffle(before_warp + of_warp, 31);
+  return before + shuffle(before_warp, warp_id());
+}
+
+// Histogram sums masses in kBins bins, in shared memory.
+struct Histogram {
+  static DEVICE void clear() {
+    sync_block();
+    for (int bin = threadIdx.x; bin < kBins; bin += kThreads) scratch().low[bin] = scratch().high[bin] = 0;
+    sync_block();
+  }
+
+  static DEVICE void add(int bin, uint64_t mass) {
+    const uint32_t low = static_cast<uint32_t>(mass), high = (mass >> 32) + (atomic_add(&scratch().low[bin], low) + low < low);
+    if (high) atomic_add(&scratch().high[bin], high);
+  }
+
+  static DEVICE uint64_t at(int bin) { return uint64_t{scratch().high[bin]} << 32 | scratch().low[bin]; }
+
+  // find returns the bin in which the running sum reaches goal(the whole sum), which must lie between 1
+  // and that sum, and leaves in `rest` how much of the bin it takes.
+  template <class Goal>
+  static DEVICE int find(Goal goal, uint64_t& rest) {
+    Scratch& s = scratch();
+    sync_block();
+    const int bin = 2 * threadIdx.x;
+    const uint64_t first = at(bin), both = first + at(bin + 1);
+    uint64_t total;
+    const uint64_t before = sum_before_in_block(both, total), wanted = goal(total);
+    if (before < wanted && wanted <= before + both) {
+      const bool second = wanted > before + first;
+      s.found_bin = bin + second;
+      s.found_rest = wanted - before - (second ? first : 0);
+    }
+    sync_block();
+    rest = s.found_rest;
+    return s.found_bin;
+  }
+};
 
 // A rank orders tokens by logit, then by lowest id.
 DEVICE uint64_t rank_of(int token, float logit) {
@@ -104,11 +154,13 @@ struct Logits {
     each(threadIdx.x, vocab, kThreads, visit);
   }
 
-  // best returns the best token's rank; `finite` hears of this thread's share.
-  DEVICE uint64_t best(bool& finite) const {
+  DEVICE uint64_t best(bool& finite) const { return best(0, vocab, finite); }
+
+  // best returns the rank of the best token in a range; `finite` hears of this thread's share.
+  DEVICE uint64_t best(int first, int end, bool& finite) const {
     Scored top = {vocab, -kInfinity};
     float zero = 0.f;  // NaN once it has met an infinity or a NaN
-    each([&](int token, float logit) {
+    each(first + threadIdx.x, end, kThreads, [&](int token, float logit) {
       zero = fmaf(logit, 0.f, zero);
       if (logit > top.value) top = {token, logit};
     });
@@ -152,49 +204,26 @@ struct Weights {
     cutoff = reach([](uint32_t away) { return away; }, mass, goal);
   }
 
-  // reach does that for any measure(distance). It leaves out tokens that measure more than the cut-off.
+  // reach does that for any measure(distance), among the tokens that measure from `low` to the cut-off.
   template <class Measure, class Mass, class Goal>
-  DEVICE uint32_t reach(Measure measure, Mass mass, Goal goal) const {
-    Scratch& s = scratch();
-    uint32_t low = 0, span = cutoff;  // the answer lies in [low, low + span]
+  DEVICE uint32_t reach(Measure measure, Mass mass, Goal goal, uint32_t low = 0) const {
+    uint32_t span = cutoff - low;  // the answer lies in [low, low + span]
     uint64_t wanted = 0;
-    for (int shift = 22; shift >= 0; shift -= 11) {
-      // Distances stay under 2^32, so the first digit has 10 bits.
-      sync_block();
-      for (int bin = threadIdx.x; bin < kBins; bin += kThreads) s.low[bin] = s.high[bin] = 0;
-      sync_block();
+    for (bool whole = true, cuts = true; span > 0; whole = false) {
+      int shift = 0;
+      while (span >> shift >= kBins) shift++;
+      Histogram::clear();
       logits.each([&](int, float logit) {
         const uint32_t away = distance(logit), measured = measure(away);
-        if (measured - low > span) return;
-        const uint64_t add = mass(away);
-        const uint32_t bin = (measured - low) >> shift, add_low = static_cast<uint32_t>(add);
-        const uint32_t add_high = (add >> 32) + (atomic_add(&s.low[bin], add_low) + add_low < add_low);
-        if (add_high) atomic_add(&s.high[bin], add_high);
+        if (measured - low <= span) Histogram::add((measured - low) >> shift, mass(away));
       });
-      sync_block();
-
-      const int bin = 2 * threadIdx.x;
-      const uint64_t first = uint64_t{s.high[bin]} << 32 | s.low[bin];
-      const uint64_t both = first + (uint64_t{s.high[bin + 1]} << 32 | s.low[bin + 1]);
-      uint64_t before = sum_before(both);
-      if (lane_id() == 31) s.warps[warp_id()] = before + both;
-      sync_block();
-      const uint64_t warp_mass = s.warps[lane_id()];
-      before += shuffle(sum_before(warp_mass), warp_id());
-      if (shift == 22) {
-        const uint64_t total = reduce_lanes<32>(warp_mass, Sum{});
-        wanted = Max{}(goal(total), uint64_t{1});
-        if (wanted >= total) return cutoff;
-      }
-      if (before < wanted && wanted <= before + both) {
-        const bool second = wanted > before + first;
-        s.found_bin = bin + second;
-        s.found_before = second ? before + first : before;
-      }
-      sync_block();
-      wanted -= s.found_before;
-      low += static_cast<uint32_t>(s.found_bin) << shift;
-      span = min((1u << shift) - 1, cutoff - low);
+      const uint32_t bin = Histogram::find([&](uint64_t total) {
+        if (whole) wanted = Max{}(goal(total), uint64_t{1}), cuts = wanted < total;
+        return wanted;
+      }, wanted);
+      if (!cuts) return cutoff;
+      low += bin << shift;
+      span = min((1u << shift) - 1, span - (bin << shift));
     }
     return low;
   }
@@ -209,11 +238,20 @@ struct Weights {
     if (least > 0.f) cutoff = min(cutoff, static_cast<uint32_t>(fminf(fabsf(log2f(least)), 40.f) * kPerHalving));
   }
 
-  // draw narrows the range of ids to one warp's share of it, until one id is left.
-  // Tokens nearer the best than `nearest` take no part.
+  static DEVICE uint64_t point_in(uint64_t total, uint64_t uniform) {
+    return static_cast<uint64_t>(static_cast<unsigned __int128>(total) * uniform >> 53);
+  }
+
+  // Tokens nearer the best than `nearest` take no part in a draw.
   DEVICE int draw(uint64_t uniform, uint32_t nearest = 0) const {
+    return token_at(0, logits.vocab, nearest, [&](uint64_t total) { return point_in(total, uniform); });
+  }
+
+  // token_at returns the token in a range at which the running sum of weights passes point_of(their total).
+  // It narrows the range to one warp's share of it, until one id is left.
+  template <class Point>
+  DEVICE int token_at(int first, int end, uint32_t nearest, Point point_of) const {
     Scratch& s = scratch();
-    int first = 0, end = logits.vocab;
     uint64_t point = 0;
     for (bool whole = true; end - first > 1; whole = false) {
       const int share = ceil_div(end - first, kWarps), mine = first + warp_id() * share;
@@ -223,7 +261,7 @@ struct Weights {
         if (away >= nearest && away <= cutoff) mass += weight(away);
       });
       const uint64_t total = across_block(mass, Sum{});
-      if (whole) point = static_cast<uint64_t>(static_cast<unsigned __int128>(total) * uniform >> 53);
+      if (whole) point = point_of(total);
       const uint64_t warp_mass = s.warps[lane_id()], before = sum_before(warp_mass);
       const int warp = reduce_lanes<32>(int{before + warp_mass <= point}, Sum{});
       point -= shuffle(before, warp);

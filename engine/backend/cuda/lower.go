@@ -166,6 +166,6 @@ func (g *gpu) sample() {
 	}
 	g.add("sample", true, func(queries int) {
 		g.sampler.Queries = g.frame.queriesAt
-		g.queue.Sample(queries, g.sampler)
+		g.queue.Sample(queries, g.sampler, g.buffer(g.buffers.Surveys))
 	})
 }
