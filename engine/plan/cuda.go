@@ -51,6 +51,7 @@ type CUDABuffers struct {
 	// Prepared, Wide, InputScales and SplitArrivals are for products; see cuda.Linear and cuda.Scratch.
 	Prepared, Wide, InputScales, SplitArrivals int64
 	WideBytes                                  int64
+	Experts                                    CUDAExperts
 	// CacheScales holds the checkpoint's scales for the layer that writes a value.
 	CacheScales map[op.Value]int64
 	// Places holds pack.Places for each part of a matrix that has an order.
@@ -150,7 +151,8 @@ func PlaceCUDABuffers(program *op.Program, limits Limits) (*CUDABuffers, error) 
 	b.Workspace, b.SplitArrivals = take(CUDAWorkspaceBytes), take(4*choose.MaxSplitBlocks)
 	prepared, wide := cudaScratchBytes(program, limits)
 	b.Prepared, b.InputScales = take(prepared), take(4*int64(limits.MaxStepTokens))
-	b.Wide, b.WideBytes = take(wide), wide
+	experts, gathered := placeCUDAExperts(program, limits, take)
+	b.Experts, b.Wide, b.WideBytes = experts, take(max(wide, gathered)), max(wide, gathered)
 	b.Staging = take(cudaStagingBytes(program, limits))
 	return b, nil
 }
@@ -232,6 +234,8 @@ func cudaCanRun(o op.Op) error {
 		if o.Weight.Cols%8 != 0 {
 			return fmt.Errorf("%s has %d inputs, and the CUDA kernels need a multiple of 8; use --device cpu", o.Weight.Name, o.Weight.Cols)
 		}
+	case op.Experts:
+		return cudaCanRunExperts(o)
 	case op.SwiGLU:
 		if o.Out.Width%8 != 0 {
 			return fmt.Errorf("the MLP has %d inner columns, and the CUDA kernels need a multiple of 8; use --device cpu", o.Out.Width)

@@ -23,14 +23,20 @@ func (g *gpu) RunExact(s *step.Step) error {
 
 // exactLinear runs l on the checkpoint's own weights, which it reads into the wide scratch.
 func (g *gpu) exactLinear(l cuda.Linear, m *op.Matrix) {
+	if l.W = []cuda.Weights{g.readExact(g.buffer(g.buffers.Wide), m)}; g.err == nil {
+		g.queue.Linear(l)
+	}
+}
+
+// readExact puts m.Exact on the card, as one dense matrix.
+func (g *gpu) readExact(at cuda.Ptr, m *op.Matrix) cuda.Weights {
 	// Pieces are small, so that even the least of a layer's matrices keeps all readers busy.
 	var pieces []cuda.Piece
 	for _, p := range plan.PlaceExact(m, g.plan.DType).Pieces(cuda.MaxPieceBytes / 8) {
 		pieces = append(pieces, cuda.Piece(p))
 	}
-	l.W = []cuda.Weights{{At: g.buffer(g.buffers.Wide), N: m.Rows, Format: new(pack.FormatOf(quant.Layout{Code: g.plan.DType}, g.plan.DType))}}
 	if g.err == nil {
-		g.err = cmp.Or(g.queue.Err(), g.device.Fill(l.W[0].At, pieces))
-		g.queue.Linear(l)
+		g.err = cmp.Or(g.queue.Err(), g.device.Fill(at, pieces))
 	}
+	return cuda.Weights{At: at, N: m.Rows, Format: new(pack.FormatOf(quant.Layout{Code: g.plan.DType}, g.plan.DType))}
 }

@@ -31,27 +31,32 @@ func (g *gpu) sumEmbeddings(o op.AllReduce) {
 
 // sumProduct adds the stage of a product whose sum over the ranks joins the residual stream.
 func (g *gpu) sumProduct(l cuda.Linear, weight *op.Matrix, add op.Add) {
+	g.sumShares(kindOf(l), add, func(rows int, y cuda.Ptr, output cuda.Output) {
+		l.Y, l.Output = y, output
+		g.multiply(l, weight, rows)
+	})
+}
+
+// sumShares adds a stage that has run write this rank's share of add's delta, and then sums the shares.
+func (g *gpu) sumShares(kind string, add op.Add, run func(rows int, y cuda.Ptr, output cuda.Output)) {
 	residual, share, width := g.value(add.Out), g.value(add.Delta), add.Out.Width
 
 	// Few rows are summed in the residual stream itself, whose old value only the first rank keeps.
-	few := l
-	few.Y, few.Output = residual, cuda.ToFloat
+	few := cuda.ToFloat
 	if g.plan.Rank%g.plan.Split.Width() == 0 {
-		few.Output = cuda.AddToFloat
+		few = cuda.AddToFloat
 	}
-	many := l
-	many.Y, many.Output = share, cuda.ToHalf
-	if g.plan.DType != quant.BF16 {
-		many.Y, many.Output = g.buffer(g.buffers.Staging), cuda.ToFloat
-	}
-	g.add("summed "+kindOf(l), false, func(rows int) {
+	g.add("summed "+kind, false, func(rows int) {
 		if rows <= fewRows {
-			g.multiply(few, weight, rows)
+			run(rows, residual, few)
 			g.keepError(g.reach(g.teams.stage).Sum(residual, rows*width, quant.F32))
 			return
 		}
-		if g.multiply(many, weight, rows); many.Y != share {
-			g.queue.NarrowShare(share, many.Y, rows*width)
+		if staging := g.buffer(g.buffers.Staging); g.plan.DType == quant.BF16 {
+			run(rows, share, cuda.ToHalf)
+		} else {
+			run(rows, staging, cuda.ToFloat)
+			g.queue.NarrowShare(share, staging, rows*width)
 		}
 		g.keepError(g.reach(g.teams.stage).Sum(share, rows*width, quant.BF16))
 		g.queue.AddSum(residual, share, rows*width)

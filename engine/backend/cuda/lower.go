@@ -31,13 +31,17 @@ func (g *gpu) lower() error {
 		case op.Embed:
 			g.embed(o)
 		case op.RMSNorm:
-			if l, ok := next.(op.Linear); !ok || l.In != o.Out {
+			if e, ok := next.(op.Experts); ok && e.RouterIn == o.Out {
+				i += 1 + g.experts(&o, e)
+			} else if l, ok := next.(op.Linear); !ok || l.In != o.Out {
 				g.norm(o, o.In)
 			} else {
 				i += 1 + g.linear(&o, l)
 			}
 		case op.Attend:
 			g.attend(o)
+		case op.Experts:
+			i += g.experts(nil, o)
 		case op.Linear:
 			i += g.linear(nil, o)
 		case op.SampledRows:
@@ -142,7 +146,7 @@ func (g *gpu) attend(o op.Attend) {
 	}
 	attention := cuda.Attention{
 		Heads: choose.Heads{Query: o.Heads, KV: o.KVHeads, Dim: o.HeadDim, Window: o.Window}, Scale: o.Scale,
-		Out: g.value(o.Out), QKV: rope.QKV, Shares: g.buffer(g.buffers.Shares), Arrivals: g.buffer(g.buffers.Arrivals),
+		Out: g.value(o.Out), QKV: rope.QKV, Shares: g.buffer(g.buffers.Shares), Arrivals: g.buffer(g.buffers.Arrivals), Sinks: g.vector(o.Sinks),
 	}
 	work := &g.frame.attention[o.Group]
 	g.add(attention.Heads, false, func(rows int) {

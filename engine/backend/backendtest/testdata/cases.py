@@ -21,6 +21,8 @@ class Case:
     residual_gain: float = 1.0
     # Also judges each 8-bit cache.
     caches: bool = False
+    # The names of gate, up and down in a module for each expert, under that name of the block. Else experts are stacked.
+    expert_names: tuple[str, ...] = ()
 
 
 def shape(model_type: str, hidden: int, inner: int, heads: int, kv_heads: int, **more: Any) -> Config:
@@ -93,6 +95,33 @@ SMALL = [
         "phi4-mini-partial",
         shape("phi3", 256, 40, 2, 1, partial_rotary_factor=0.75, tie_word_embeddings=True, **phi(48, 16)),
         length=49,
+    ),
+    Case(
+        "mixtral",
+        shape("mixtral", 48, 80, 4, 2, head_dim=64, num_local_experts=5, sliding_window=30),
+        dtype="float16",
+        expert_names=("block_sparse_moe", "w1", "w3", "w2"),
+        length=64,
+    ),
+    Case(
+        "qwen3-moe",
+        shape("qwen3_moe", 64, 72, 3, 1, head_dim=64, moe_intermediate_size=48, num_experts=12, num_experts_per_tok=3)
+        | {"norm_topk_prob": True},
+        expert_names=("mlp", "gate_proj", "up_proj", "down_proj"),
+        length=64,
+        shards=2,
+    ),
+    Case(
+        "qwen3-moe-stacked-partly-dense",
+        shape("qwen3_moe", 48, 72, 2, 1, head_dim=64, moe_intermediate_size=32, num_local_experts=6, num_hidden_layers=4)
+        | {"num_experts_per_tok": 2, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        length=49,
+    ),
+    Case(
+        "gpt-oss",
+        shape("gpt_oss", 80, 96, 4, 2, head_dim=64, num_local_experts=8, num_experts_per_tok=2, sliding_window=21)
+        | {"swiglu_limit": 1.5, "rope_theta": 150000, "rope_scaling": yarn(128, truncate=False)},
+        length=64,
     ),
     Case("huge-residual-fp16", shape("llama", 72, 88, 2, 1, head_dim=64), dtype="float16", residual_gain=2.0**15),
     Case(

@@ -56,7 +56,11 @@ def recipe(name: str, shape: list[int], case: Case) -> dict[str, Any]:
         mean, spread = 1.3, 0.8
     elif "norm" in name:
         mean, spread = 1.0, 0.5
-    elif name.endswith(".bias"):
+    elif name.endswith("sinks"):
+        mean, spread = 2.0, 2.0
+    elif case.config["model_type"] == "gpt_oss" and name.endswith("_proj"):  # stored transposed
+        spread = math.sqrt(3 / shape[1])
+    elif name.endswith((".bias", "_proj_bias")):
         spread = 0.7
     elif "embed_tokens" in name and not case.config.get("tie_word_embeddings"):
         spread = math.sqrt(3) * case.residual_gain
@@ -72,7 +76,50 @@ def recipe(name: str, shape: list[int], case: Case) -> dict[str, Any]:
 def recipes(case: Case) -> list[dict[str, Any]]:
     with torch.device("meta"):
         model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**json.loads(json.dumps(case.config))))
-    return [recipe(name, list(p.shape), case) for name, p in model.named_parameters()]
+    shapes = {name: list(p.shape) for name, p in model.named_parameters()}
+    return [recipe(name, shape, case) for name, shape in unstacked(shapes, case).items()]
+
+
+def unstacked(shapes: dict[str, list[int]], case: Case) -> dict[str, list[int]]:
+    """Gives each expert modules of its own, as most published checkpoints do."""
+    if not case.expert_names:
+        return shapes
+    block, gate, up, down = case.expert_names
+    stored = {}
+    for name, shape in shapes.items():
+        experts, _, last = name.replace(".mlp.", f".{block}.").rpartition(".")
+        parts = {"gate_up_proj": [gate, up], "down_proj": [down]}.get(last)
+        if not parts:
+            stored[f"{experts}.{last}"] = shape
+            continue
+        stored |= {f"{experts}.{e}.{p}.weight": [shape[1] // len(parts), shape[2]] for e in range(shape[0]) for p in parts}
+    return stored
+
+
+def decisive_tokens(model: Any, tokens: list[int], margin: float = 0.2) -> list[int]:
+    """Changes tokens until no router has a close race, which any rounding could decide either way.
+
+    The margin is in deviations of a router's scores. Races in the judge's own bfloat16 run would also loosen its bounds.
+    """
+    close = torch.zeros(len(tokens), dtype=torch.bool, device=DEVICE)
+
+    def watch(router: Any, _inputs: Any, outputs: Any) -> None:
+        ranked = outputs[0].sort(descending=True).values
+        close.logical_or_(ranked[:, router.top_k - 1] - ranked[:, router.top_k] < margin * ranked.std())
+
+    routers = [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
+    hooks = [router.register_forward_hook(watch) for router in routers]
+    tokens = tokens.copy()
+    for _ in range(50 * len(tokens) if routers else 0):
+        close.zero_()
+        model(torch.tensor([tokens], device=DEVICE))
+        if not close.any():
+            break
+        for position in close.nonzero().flatten().tolist():
+            tokens[position] = (tokens[position] + 1) % (model.config.vocab_size - 1)
+    for hook in hooks:
+        hook.remove()
+    return tokens
 
 
 def cook(tensor: dict[str, Any], dtype: str) -> torch.Tensor:
@@ -157,7 +204,10 @@ def make_up(case: Case, out: Path, keep_weights: bool) -> None:
         save_checkpoint(folder, case.config, {t["name"]: cook(t, case.dtype) for t in tensors}, case.shards)
         vocab = hf.AutoConfig.from_pretrained(folder).vocab_size
         tokens = made_up_tokens(case.length, vocab)
-        verdict, logits = judge(folder, tokens, case.stride)
+        decisive = tokens if keep_weights else decisive_tokens(load(folder, torch.float32, case.length), tokens)
+        verdict, logits = judge(folder, decisive, case.stride)
+        if decisive != tokens:
+            verdict["tokens"] = tokens = decisive
         for cache in CACHES if case.caches else ():
             write_verdict(out / case.name, *judge(folder, tokens, case.stride, cache), variant=f"-{cache}")
     if not keep_weights:
