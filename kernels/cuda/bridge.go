@@ -46,6 +46,7 @@ func sumsOf(code quant.DType) quant.DType {
 
 // finish writes the outputs of a product that has left its sums, if there is one.
 func (q *Queue) finish() {
+	q.finishHeld()
 	if p := q.unfinished; p.Rows > 0 {
 		q.unfinished.Rows = 0
 		q.rescale(p, sumsOf(p.Format.Layout.Code))

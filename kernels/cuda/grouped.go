@@ -23,15 +23,21 @@ type Grouped struct {
 	Sources Ptr
 	// Rows is at least Offsets[Count].
 	Rows int
+	// Feeds is as in [Linear], where the next call is Grouped.
+	Feeds bool
 }
 
 // Grouped launches g.
 func (q *Queue) Grouped(g Grouped) {
-	l := Linear{Y: g.Y, X: g.X, Bias: g.Bias, Rows: g.Rows, K: g.K, YStride: g.W.N, Gate: g.Gate}
+	l := Linear{Y: g.Y, X: g.X, Bias: g.Bias, Rows: g.Rows, K: g.K, YStride: g.W.N, Gate: g.Gate, Feeds: g.Feeds}
 	if g.Gate != (Gate{}) {
 		l.Output, l.YStride = ToSwiGLU, g.W.N/2
 	}
 	p := q.part(l, Weights{At: g.W.At, N: g.W.N, Format: g.W.Format}, 0)
 	p.Experts = g.Count
-	q.gemm(p, routing{g.Offsets, g.Sources})
+	if r := (routing{g.Offsets, g.Sources}); q.hasWgmm(p) {
+		q.wgmm(p, r)
+	} else {
+		q.gemm(p, r)
+	}
 }

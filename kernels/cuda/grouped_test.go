@@ -8,6 +8,7 @@ import (
 	"github.com/llmd/llmd/engine/backend/ref"
 	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/kernels/cuda"
+	"github.com/llmd/llmd/kernels/cuda/cudatest"
 	"github.com/llmd/llmd/kernels/pack"
 	"github.com/llmd/llmd/quant"
 )
@@ -23,14 +24,19 @@ type groupedCase struct {
 func TestGroupedGivesEachRowItsOwnExpert(t *testing.T) {
 	sparse := make([]int, 300)
 	sparse[3], sparse[40], sparse[255], sparse[256], sparse[299] = 1, 2, 19, 1, 3
-	r := newRig(t, quant.BF16)
-	for _, c := range []groupedCase{
+	cases := []groupedCase{
 		{counts: []int{5, 0, 70, 17}, n: 24, k: 136, example: "dense"},
 		{counts: []int{0, 131, 1}, n: 96, k: 192, gate: op.Gate{Slope: 1.702, Limit: 1, Shift: 1}, example: "mxfp4"},
 		{counts: sparse, n: 32, k: 128, gate: op.SiLU, example: "int4-g128-f16-zint"},
 		{counts: []int{9, 30}, n: 264, k: 384, example: "int4-g32-f16-zf16"},
-	} {
-		r.checkGrouped(c)
+	}
+	for name, open := range map[string]func(testing.TB) cuda.Device{"portable": cudatest.Device, "hopper": cudatest.Hopper} {
+		t.Run(name, func(t *testing.T) {
+			r := rigOn(t, open(t), quant.BF16)
+			for _, c := range cases {
+				r.checkGrouped(c)
+			}
+		})
 	}
 }
 

@@ -64,7 +64,7 @@ type Scratch struct {
 	// Workspace holds choose.MaxSplitBlocks times choose.SplitBytes, and Arrivals as many zeroed words.
 	Workspace Buffer
 	Arrivals  Ptr
-	// Wide takes widened weights, or the sums of an 8-bit product. A product that it cannot hold does without.
+	// Wide takes widened weights, arranged inputs, or the sums of an 8-bit product. A product that it cannot hold does without.
 	Wide Buffer
 	// InputScales has a float32 for each row.
 	InputScales Ptr
@@ -119,6 +119,8 @@ func (q *Queue) Linear(l Linear) {
 			q.gemv(p)
 		case choose.Gemm:
 			q.gemm(p, routing{})
+		case choose.Wgmm:
+			q.wgmm(p, routing{})
 		case choose.Library:
 			q.libraryProduct(p)
 		case choose.ByteLibrary:

@@ -110,7 +110,6 @@ func TestAMatrixMayMixLayouts(t *testing.T) {
 }
 
 func TestGemvReordersTheInputsOfTheWidestModels(t *testing.T) {
-	awq := quant.Example{Name: "awq", Layout: quant.Layout{Code: quant.Int4, Group: 128, Scale: quant.F16, Zero: quant.Int8}}
 	newRig(t, quant.F16).checkProduct(productCase{by: choose.Gemv, rows: 1, n: 32, k: 28672, output: cuda.AddToFloat, ordered: true, layouts: []quant.Example{awq}})
 }
 

@@ -20,6 +20,7 @@ type Queue struct {
 	err     error
 	// unfinished, unless it has no rows, is a product whose sums wait in the wide scratch.
 	unfinished product
+	held       heldProduct
 	// Bridges turns on the kernels of bridge.cu.
 	Bridges bool
 }

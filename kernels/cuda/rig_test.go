@@ -24,8 +24,10 @@ type rig struct {
 	rand    *rand.Rand
 }
 
-func newRig(t testing.TB, dtype quant.DType) *rig {
-	r := &rig{TB: t, device: cudatest.Device(t), dtype: dtype, rand: rand.New(rand.NewPCG(1, 2))}
+func newRig(t testing.TB, dtype quant.DType) *rig { return rigOn(t, cudatest.Device(t), dtype) }
+
+func rigOn(t testing.TB, device cuda.Device, dtype quant.DType) *rig {
+	r := &rig{TB: t, device: device, dtype: dtype, rand: rand.New(rand.NewPCG(1, 2))}
 	buffer := func(bytes int64) cuda.Buffer { return cuda.Buffer{At: r.alloc(bytes), Bytes: bytes} }
 	r.scratch = cuda.Scratch{
 		Workspace: buffer(choose.MaxSplitBlocks * choose.SplitBytes), Arrivals: r.alloc(4 * choose.MaxSplitBlocks),

@@ -1,24 +1,33 @@
 // The small kernels around a product of many rows.
 #include "units.cuh"
 
-// Merge adds the shares of a product whose k was split. A thread takes what Columns::write does.
+// Unmerged is a wgmm whose k was split.
+struct Unmerged {
+  Outputs out;
+  Division division;
+  int n;
+
+  // merge gives each thread of a row what Columns::write takes.
+  template <class T>
+  DEVICE void merge(int row, int first_thread, int threads) const {
+    using Sums = Columns<kWgmmCols>;
+    for (int thread = first_thread; thread < division.column_blocks * Sums::kLanes; thread += threads) {
+      Sums::merge<T>(out, division, n, row, thread / Sums::kLanes, thread % Sums::kLanes * 4);
+    }
+  }
+};
+
+// Merge adds the shares.
 //
 // Bound   Latency.
 template <class T>
 struct Merge : Block<128, 0, 8> {
-  struct Args {
-    Outputs out;
-    Division division;
-    int n;
-  };
+  using Args = Unmerged;
 
   static DEVICE void run(const Args& a) {
-    using Sums = Columns<256>;
     release_next();
-    const int thread = blockIdx.y * kThreads + threadIdx.x, row = blockIdx.x;
-    const int block = thread / Sums::kLanes, col = thread % Sums::kLanes * 4;
     await_previous();
-    if (block < a.division.column_blocks) Sums::merge<T>(a.out, a.division, a.n, row, block, col);
+    a.merge<T>(blockIdx.x, blockIdx.y * kThreads + threadIdx.x, a.division.column_blocks * kWgmmCols);
   }
 };
 EXPORT_KERNEL_16(merge, Merge)
@@ -62,17 +71,13 @@ struct ListRows : Block<256, 8 * sizeof(int)> {
 };
 EXPORT_KERNEL(list_rows, ListRows)
 
-// Arrange prepares a row of inputs, and writes it as arranged_at says, with zeros up to a whole record.
-//
-// Bound   Memory for many rows, latency for few.
-template <class T>
-struct Arrange : Block<kPrepareThreads, kPrepareThreads / 32 * sizeof(float2), 3> {
-  struct Args {
-    Inputs in;
-    Half* out;
-    const int* gather;  // the input row of each output row; may be null
-    int rows, k;
-  };
+// Arranged is inputs as arranged_at lays them out, with zeros up to a whole record.
+struct Arranged {
+  Half* at;
+  int rows, k;
+
+  // width is what whole warps cover.
+  DEVICE int width() const { return ceil_div(k, 256) * 256; }
 
   // trade swaps one of two words with the lane that differs in a bit: a step of a transposition.
   static DEVICE void trade(uint32_t& low, uint32_t& high, int bit) {
@@ -81,19 +86,67 @@ struct Arrange : Block<kPrepareThreads, kPrepareThreads / 32 * sizeof(float2), 3
     low = upper ? theirs : low, high = upper ? high : theirs;
   }
 
+  // store takes a warp's 256 columns, 8 from each lane.
+  DEVICE void store(int row, int col, uint4 pairs) const {
+    trade(pairs.x, pairs.y, 2), trade(pairs.z, pairs.w, 2);
+    trade(pairs.x, pairs.z, 4), trade(pairs.y, pairs.w, 4);
+    const int place = (col & ~63) | (col & 8) << 2 | (col & 48) >> 1;
+    if (col / kRecordCols * kRecordCols < k) as<uint4>(at + arranged_at(rows, row, place)) = pairs;
+  }
+};
+
+// Arrange takes plain inputs. A warp owns 256 columns of 4 rows.
+//
+// Bound   Memory for many rows, latency for few.
+struct Arrange : Block<64> {
+  struct Args {
+    Arranged out;
+    const Half* x;
+    const int* gather;   // the row of x for each row; may be null
+    const int* offsets;  // unless null, only the rows from the first to the last of these exist
+    int experts;
+  };
+
   static DEVICE void run(const Args& a) {
     release_next();
-    prefetch_inputs(a.in, a.k);
     await_previous();
-    const int row = blockIdx.x, padded = ceil_div(a.k, kRecordCols) * kRecordCols, whole_warps = ceil_div(a.k, 256) * 256;
-    const void* from = a.in.row(a.gather ? a.gather[row] : row, a.k);
-    prepare_row<T>(a.in, from, a.k, whole_warps, shared_memory<float2>(), [&](int col, float (&v)[8], float scale) {
-      uint4 pairs = narrow_inputs<T>(a.in, v, scale);
-      trade(pairs.x, pairs.y, 2), trade(pairs.z, pairs.w, 2);
-      trade(pairs.x, pairs.z, 4), trade(pairs.y, pairs.w, 4);
-      const int place = (col & ~63) | (col & 8) << 2 | (col & 48) >> 1;
-      if (col < padded) as<uint4>(a.out + arranged_at(a.rows, row, place)) = pairs;
+    const int top = blockIdx.x * 8 + warp_id() * 4, col = blockIdx.y * 256 + lane_id() * 8;
+    const int first = a.offsets ? a.offsets[0] : 0, end = a.offsets ? a.offsets[a.experts] : a.out.rows;
+    uint4 pairs[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const int row = top + i;
+      if (row >= first && row < end && col < a.out.k) pairs[i] = as<uint4>(a.x + int64_t{a.gather ? a.gather[row] : row} * a.out.k + col);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      if (top + i < end) a.out.store(top + i, col, pairs[i]);
+    }
+  }
+};
+EXPORT_KERNEL(arrange, Arrange)
+
+// Relay prepares and arranges a row of inputs, after it has merged the product that they come from.
+//
+// Bound   Memory for many rows, latency for few.
+template <class T>
+struct Relay : Block<kPrepareThreads, kPrepareThreads / 32 * sizeof(float2), 2> {
+  struct Args {
+    Arranged out;
+    Inputs in;
+    Unmerged from;  // may have no columns
+  };
+
+  static DEVICE void run(const Args& a) {
+    release_next();
+    prefetch_inputs(a.in, a.out.k);
+    await_previous();
+    const int row = blockIdx.x;
+    a.from.template merge<T>(row, threadIdx.x, kThreads);
+    sync_block();
+    prepare_row<T>(a.in, a.in.row(row, a.out.k), a.out.k, a.out.width(), shared_memory<float2>(), [&](int col, float (&v)[8], float scale) {
+      a.out.store(row, col, narrow_inputs<T>(a.in, v, scale));
     });
   }
 };
-EXPORT_KERNEL_16(arrange, Arrange)
+EXPORT_KERNEL_16(relay, Relay)

@@ -7,6 +7,8 @@
 
 #include "linear.cuh"
 
+constexpr int kWgmmCols = 256;
+
 // RowBlock is rows of x that have the same expert.
 struct alignas(16) RowBlock {
   int first, end, expert;

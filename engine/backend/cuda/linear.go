@@ -30,8 +30,9 @@ func (g *gpu) linear(norm *op.RMSNorm, o op.Linear) int {
 			return 2
 		}
 	}
+	l.Feeds = len(l.W) == 1 && g.feedsProduct(out)
 	if at, ok := g.buffers.RowScales[o.Weight]; ok && len(l.W) == 1 {
-		l.Scales, l.Feeds = g.buffer(at), g.feedsProduct(out)
+		l.Scales = g.buffer(at)
 		g.queue.RowScales(l.Scales, l.W[0], l.K)
 	}
 	g.add(kindOf(l), out.Sampled, func(rows int) { g.multiply(l, o.Weight, rows) })
