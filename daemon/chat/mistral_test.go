@@ -113,7 +113,7 @@ func TestMistralMatchesItsLibraryTokenForToken(t *testing.T) {
 			for i, want := range v.Chats {
 				prompt, err := Mistral{tok.Mistral()}.Prompt(t.Context(), cases.Chats[i].request())
 				noError(t, err)
-				ids, err := tok.EncodePieces(prompt.Pieces)
+				ids, err := tok.For("").EncodePieces(prompt.Pieces)
 				if noError(t, err); want != 0 && checksum(ids) != want {
 					t.Errorf("in version %d, chat %d is not %q", tok.Mistral().Version, i, prompt.Text)
 				} else if want != 0 {

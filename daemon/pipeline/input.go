@@ -47,7 +47,7 @@ func (p *Pipeline) Tokenize(ctx context.Context, name string, input Input) (Toke
 		return Tokenized{}, err
 	}
 	defer model.Release()
-	tokens, _, err := p.encode(ctx, model, input)
+	tokens, _, err := p.encode(ctx, model, model.Tokenizer.Forgetful(), input)
 	if err == nil && len(tokens) > MaxInputTokens {
 		return Tokenized{}, fault.LimitExceeded.In("input", "the text has %d tokens, and the limit is %d; send less at a time", len(tokens), MaxInputTokens)
 	}
@@ -79,15 +79,15 @@ func (p *Pipeline) Detokenize(ctx context.Context, name string, tokens []int32, 
 }
 
 // encode also returns the rendered form of a Chat.
-func (p *Pipeline) encode(ctx context.Context, model *lifecycle.Model, input Input) (tokens []int32, prompt chat.Prompt, err error) {
+func (p *Pipeline) encode(ctx context.Context, model *lifecycle.Model, client tokenizer.Client, input Input) (tokens []int32, prompt chat.Prompt, err error) {
 	switch input := input.(type) {
 	case Tokens:
 		tokens = input
 	case Text:
-		tokens, err = p.encodeText(ctx, model, chat.Prompt{Text: input.Text}, !input.Bare)
+		tokens, err = p.encodeText(ctx, model, client, chat.Prompt{Text: input.Text}, !input.Bare)
 	case Chat:
 		if prompt, err = input.render(ctx, model); err == nil {
-			tokens, err = p.encodeText(ctx, model, prompt, false) // the template writes BOS itself
+			tokens, err = p.encodeText(ctx, model, client, prompt, false) // the template writes BOS itself
 		}
 	}
 	c := checker{err}
@@ -95,7 +95,7 @@ func (p *Pipeline) encode(ctx context.Context, model *lifecycle.Model, input Inp
 	return tokens, prompt, c.err
 }
 
-func (p *Pipeline) encodeText(ctx context.Context, model *lifecycle.Model, input chat.Prompt, addSpecial bool) (tokens []int32, err error) {
+func (p *Pipeline) encodeText(ctx context.Context, model *lifecycle.Model, client tokenizer.Client, input chat.Prompt, addSpecial bool) (tokens []int32, err error) {
 	switch size := len(input.Text); {
 	case model.Tokenizer == nil:
 		return nil, noTokenizer(model, "input")
@@ -113,9 +113,9 @@ func (p *Pipeline) encodeText(ctx context.Context, model *lifecycle.Model, input
 		}
 	}
 	if input.Pieces != nil {
-		tokens, err = model.Tokenizer.EncodePieces(input.Pieces)
+		tokens, err = client.EncodePieces(input.Pieces)
 	} else {
-		tokens, err = model.Tokenizer.Encode(input.Text, addSpecial)
+		tokens, err = client.Encode(input.Text, addSpecial)
 	}
 	if err != nil {
 		return nil, fault.InvalidArgument.In("input", "%w", err)

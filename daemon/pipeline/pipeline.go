@@ -98,7 +98,7 @@ func (p *Pipeline) Generate(ctx context.Context, request Request) (*Stream, erro
 		return nil, err
 	}
 	var prompt chat.Prompt
-	if work.Prompt, prompt, err = p.encode(ctx, model, request.Input); err != nil {
+	if work.Prompt, prompt, err = p.encode(ctx, model, model.Tokenizer.For(request.User), request.Input); err != nil {
 		return nil, err
 	}
 	room := model.Plan.MaxModelLen - len(work.Prompt)

@@ -106,15 +106,15 @@ type Piece struct {
 }
 
 // EncodePieces returns the ids of a prompt for one of Mistral's own tokenizers.
-func (t *Tokenizer) EncodePieces(pieces []Piece) (ids []int32, err error) {
+func (c Client) EncodePieces(pieces []Piece) (ids []int32, err error) {
 	for _, p := range pieces {
-		if id, ok := t.mistral.Controls[p.Text]; p.Control && ok {
+		if id, ok := c.mistral.Controls[p.Text]; p.Control && ok {
 			ids = append(ids, id)
 			continue
 		} else if p.Control {
-			return nil, fmt.Errorf("the model's %s lacks the control token %s, which this conversation needs", t.mistral.File, p.Text)
+			return nil, fmt.Errorf("the model's %s lacks the control token %s, which this conversation needs", c.mistral.File, p.Text)
 		}
-		more, err := t.Encode(p.Text, false)
+		more, err := c.Encode(p.Text, false)
 		if err != nil {
 			return nil, err
 		}

@@ -16,7 +16,7 @@ import (
 // MaxText is the most bytes that Encode takes: about four million tokens.
 const MaxText = 16 << 20
 
-// A Tokenizer is immutable, and so safe for concurrent use.
+// A Tokenizer is safe for concurrent use.
 type Tokenizer struct {
 	// The stages of encoding, in order.
 	rawTokens        addedTokens
@@ -34,12 +34,20 @@ type Tokenizer struct {
 	named   map[string]string
 	eos     int32
 	mistral *Mistral
+
+	recent recent
 }
 
 // Encode returns the ids of text. With addSpecial it also adds the tokens that
 // the model expects around plain text, such as BOS. A rendered chat template
 // already has those.
 func (t *Tokenizer) Encode(text string, addSpecial bool) ([]int32, error) {
+	return t.Forgetful().Encode(text, addSpecial)
+}
+
+// Encode is [Tokenizer.Encode].
+func (c Client) Encode(text string, addSpecial bool) ([]int32, error) {
+	t := c.Tokenizer
 	if len(text) > MaxText {
 		return nil, fmt.Errorf("the text has %d bytes and the limit is %d; shorten it", len(text), MaxText)
 	}
@@ -56,14 +64,14 @@ func (t *Tokenizer) Encode(text string, addSpecial bool) ([]int32, error) {
 		stage, emit := t.preTokenizers[i], next
 		next = func(p piece) { stage(e, p, emit) }
 	}
-	t.rawTokens.split(e, piece{text, true}, func(p piece) {
+	t.rawTokens.split(e, piece{text, true}, c.recalling(e, func(p piece) {
 		var err error
 		if p.text, err = t.normalize.apply(p.text); err != nil {
 			e.err = err
 			return
 		}
 		t.normalizedTokens.split(e, p, next)
-	})
+	}))
 	if e.err != nil {
 		return nil, e.err
 	}
