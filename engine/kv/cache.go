@@ -4,6 +4,7 @@
 package kv
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -14,9 +15,11 @@ import (
 
 // Cache shares out the pages of all groups among sequences.
 type Cache struct {
-	pools         []pool
+	pools []pool
+	// states holds recurrent states and their snapshots. It is empty in most models.
+	states        pool
 	prefixCaching bool
-	// lastMiss is scratch for longestPrefix, with an entry for each group.
+	// lastMiss is scratch for pagedPrefix, with an entry for each group.
 	lastMiss []int
 }
 
@@ -29,6 +32,11 @@ func New(groups []op.Group, p *plan.Plan) (*Cache, error) {
 		return nil, fmt.Errorf("the plan has %d pools of pages, but the model needs %d", len(p.Pages), len(groups))
 	}
 	c := &Cache{prefixCaching: p.PrefixCaching, lastMiss: make([]int, len(groups))}
+	if p.States == 1 && p.PrefixCaching {
+		return nil, errors.New("the plan has one recurrent state, but a sequence that starts from a snapshot needs two")
+	} else if p.States > 0 {
+		c.states = newPool(p.States, 0)
+	}
 	for g, group := range groups {
 		if need := (&pool{window: group.Window}).mostSeen(p.MaxModelLen); p.Pages[g] < need {
 			return nil, fmt.Errorf("the plan has a pool of %d pages, but a context of %d tokens needs %d", p.Pages[g], p.MaxModelLen, need)
@@ -73,6 +81,9 @@ func (c *Cache) Admit(s *Sequence, tokens []int32, maxHit, spare int) (hit int, 
 			return 0, false
 		}
 	}
+	if !c.admitState(s, tokens[:maxHit], hitPages) {
+		return 0, false
+	}
 
 	for g := range c.pools {
 		p, t := &c.pools[g], &s.tables[g]
@@ -95,9 +106,9 @@ func (c *Cache) Cached(s *Sequence, tokens []int32) int {
 	return c.longestPrefix(s, tokens) * step.PageSize
 }
 
-// longestPrefix returns the most leading pages after which every group has all
+// pagedPrefix returns the most leading pages after which every group has all
 // that the next token attends to. A windowed group may lack earlier ones.
-func (c *Cache) longestPrefix(s *Sequence, tokens []int32) (pages int) {
+func (c *Cache) pagedPrefix(s *Sequence, tokens []int32) (pages int) {
 	if !c.prefixCaching {
 		return 0
 	}
@@ -149,6 +160,7 @@ func (c *Cache) Advance(s *Sequence, computed []int32) {
 			c.pools[g].index(s.tables[g].pages[s.cached], k, tokens)
 		}
 	}
+	c.advanceState(s, computed)
 	for g := range c.pools {
 		p, t := &c.pools[g], &s.tables[g]
 		for seen := p.firstSeen(len(computed)); t.first < seen; t.first++ {
@@ -165,12 +177,16 @@ func (c *Cache) Spoil(s *Sequence, tokens []int32) {
 		for g := range c.pools {
 			c.pools[g].forget(s.page(tokens, i))
 		}
+		if c.recurrent() {
+			c.states.forget(s.page(tokens, i))
+		}
 	}
 }
 
 // Release gives back all of a sequence's pages. No step in flight may use them.
 // The sequence may be admitted again.
 func (c *Cache) Release(s *Sequence) {
+	c.releaseState(s)
 	for g := range c.pools {
 		t := &s.tables[g]
 		// The end goes first, as a page is of no use without those before it.

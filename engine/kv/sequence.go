@@ -11,6 +11,9 @@ import (
 // Sequence is what the cache knows of one run of tokens. The caller keeps the
 // tokens, passes them where they are needed, and only ever appends to them.
 type Sequence struct {
+	// PromptLen places the snapshots of a recurrent state.
+	PromptLen int
+
 	root key
 	// keys has an entry for each full page that has been hashed so far.
 	keys []key
@@ -20,6 +23,7 @@ type Sequence struct {
 	cached int
 	// spoiled is set once the sequence's pages are not to be trusted.
 	spoiled bool
+	recurrence
 }
 
 // table lists a sequence's pages in one group. It holds those from first on,

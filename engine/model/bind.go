@@ -57,6 +57,11 @@ func (b *binder) bind(weights any, on switches) error {
 	return b.fields(reflect.ValueOf(weights).Elem(), "")
 }
 
+// bindAt binds a part of a layer, with the switches that are already on.
+func (b *binder) bindAt(weights any, prefix string) error {
+	return b.fields(reflect.ValueOf(weights).Elem(), prefix)
+}
+
 func (b *binder) fields(v reflect.Value, prefix string) error {
 	for i := range v.NumField() {
 		field, tag := v.Field(i), v.Type().Field(i).Tag

@@ -174,8 +174,8 @@ func (c *config) resolveSizes() error {
 		{"head_dim", *c.HeadDim, 1 << 10},
 		{"max_position_embeddings", c.MaxPositions, math.MaxInt32},
 	} {
-		if size.value < 1 || size.value > size.limit {
-			return c.invalid("%s is %d, and must be from 1 to %d", size.key, size.value, size.limit)
+		if err := c.checkSize(size.key, size.value, size.limit); err != nil {
+			return err
 		}
 	}
 	switch {
@@ -185,6 +185,13 @@ func (c *config) resolveSizes() error {
 		return c.invalid("the head size is %d, and RoPE needs an even size of at least 4", *c.HeadDim)
 	case c.Eps < 0:
 		return c.invalid("rms_norm_eps is negative")
+	}
+	return nil
+}
+
+func (c *config) checkSize(key string, value, limit count) error {
+	if value < 1 || value > limit {
+		return c.invalid("%s is %d, and must be from 1 to %d", key, value, limit)
 	}
 	return nil
 }

@@ -1,5 +1,13 @@
 package model
 
+import (
+	"cmp"
+	"math"
+
+	"github.com/llmd/llmd/engine/op"
+	"github.com/llmd/llmd/quant"
+)
+
 // deltaKeys describe layers of the gated delta rule.
 type deltaKeys struct {
 	// FullEvery is the distance between attention layers, where layer_types is absent.
@@ -9,4 +17,73 @@ type deltaKeys struct {
 	KeyDim      count `json:"linear_key_head_dim"`
 	ValueDim    count `json:"linear_value_head_dim"`
 	SharedInner count `json:"shared_expert_intermediate_size"`
+}
+
+// deltaWeights is a layer of the gated delta rule. The tags are explained at [binder].
+type deltaWeights struct {
+	In       *op.Matrix `weight:"in_proj_{qkv,z,b,a}" shape:"{channels,values,valueHeads,valueHeads} hidden" cut:"heads"`
+	Conv     *op.Vector `weight:"conv1d.weight" shape:"channels one taps"`
+	Decay    *op.Vector `weight:"A_log" shape:"valueHeads"`
+	StepBias *op.Vector `weight:"dt_bias" shape:"valueHeads"`
+	Norm     op.Norm    `weight:"norm" shape:"valueHead" plain:"true"`
+	Out      *op.Matrix `weight:"out_proj" shape:"hidden values" cut:"columns"`
+	heads    op.DeltaHeads
+}
+
+func (w *deltaWeights) forward(p *op.Program, x op.Value) op.Value {
+	rule := op.Delta{DeltaHeads: w.heads, Conv: w.Conv, Decay: w.Decay, StepBias: w.StepBias, Norm: w.Norm}
+	return p.Linear(p.DeltaRule(p.Linear(x, w.In), rule), w.Out)
+}
+
+func (b *binder) delta(prefix string) (*deltaWeights, error) {
+	c := b.config
+	h := op.DeltaHeads{KeyHeads: int(c.KeyHeads), ValueHeads: int(c.ValueHeads), KeyDim: int(c.KeyDim), ValueDim: int(c.ValueDim), Share: 1}
+	b.sizes["channels"], b.sizes["one"], b.sizes["taps"] = count(h.Channels()), 1, op.ConvTaps
+	b.sizes["values"], b.sizes["valueHeads"], b.sizes["valueHead"] = c.ValueHeads*c.ValueDim, c.ValueHeads, c.ValueDim
+	w := &deltaWeights{heads: h}
+	if err := b.bindAt(w, prefix); err != nil {
+		return nil, err
+	}
+	// A GGUF file's value heads take the key heads in turn, and it holds the decay itself.
+	if c.format.Method != quant.MethodGGUF {
+		w.heads.Share = h.ValueHeads / h.KeyHeads
+		w.Decay = derive(w.Decay, func(logs []float32, i int) float32 { return -float32(math.Exp(float64(logs[i]))) })
+	}
+	keys := h.KeyHeads * h.KeyDim
+	rows := func(first, count int) quant.Matrix {
+		return quant.Cut(w.In.Parts[0], quant.Slice{Row: first, Rows: count, Cols: w.In.Cols})
+	}
+	w.In.Parts = append([]quant.Matrix{rows(0, keys), rows(keys, keys), rows(2*keys, h.Channels()-2*keys)}, w.In.Parts[1:]...)
+	w.In.Delicate = 2 // b and a, whose errors compound from token to token
+	return w, nil
+}
+
+// recurrentLayers checks the keys, and says which layers have the delta rule in place of attention.
+func (c *config) recurrentLayers() ([]bool, error) {
+	const mostHeads, widestHead = 1 << 10, 1 << 9
+	if err := cmp.Or(
+		c.checkSize("linear_num_value_heads", c.ValueHeads, mostHeads), c.checkSize("linear_num_key_heads", c.KeyHeads, c.ValueHeads),
+		c.checkSize("linear_key_head_dim", c.KeyDim, widestHead), c.checkSize("linear_value_head_dim", c.ValueDim, widestHead),
+		c.checkSize("full_attention_interval", c.FullEvery, 1<<10),
+	); err != nil {
+		return nil, err
+	}
+	if c.ValueHeads%c.KeyHeads != 0 {
+		return nil, c.invalid("linear_num_value_heads (%d) is not a multiple of linear_num_key_heads (%d)", c.ValueHeads, c.KeyHeads)
+	} else if c.LayerTypes != nil && len(c.LayerTypes) != int(c.Layers) {
+		return nil, c.invalid("layer_types has %d entries for %d layers", len(c.LayerTypes), c.Layers)
+	}
+	recurrent, attends := make([]bool, c.Layers), false
+	for i := range recurrent {
+		if recurrent[i] = (i+1)%int(c.FullEvery) != 0; c.LayerTypes != nil {
+			if recurrent[i] = c.LayerTypes[i] == "linear_attention"; !recurrent[i] && c.LayerTypes[i] != "full_attention" {
+				return nil, c.unsupported("has a layer of type %.50q; llmd runs full_attention and linear_attention in this family", c.LayerTypes[i])
+			}
+		}
+		attends = attends || !recurrent[i]
+	}
+	if !attends {
+		return nil, c.unsupported("has no layer of type full_attention, and llmd needs one; use another model")
+	}
+	return recurrent, nil
 }

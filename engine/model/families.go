@@ -25,7 +25,7 @@ type family struct {
 	build     func(*config, *binder) (network, error)
 }
 
-var families = []family{llamaFamily, mistralFamily, qwen2Family, qwen3Family, phi3Family, mixtralFamily, qwen3MoEFamily, gptOSSFamily}
+var families = []family{llamaFamily, mistralFamily, qwen2Family, qwen3Family, phi3Family, mixtralFamily, qwen3MoEFamily, gptOSSFamily, qwen35Family, qwen35MoEFamily}
 
 func (f family) isNamed(modelType string, classes []string) bool {
 	generates := slices.ContainsFunc(classes, func(class string) bool { return slices.Contains(f.classes, class) })

@@ -21,7 +21,7 @@ func (r rope) rotatePartly(qkv *op.Matrix, qNorm, kNorm *op.Norm) (q, k *op.Norm
 	stored := paired(head, moving)
 	for i, part := range qkv.Parts[:2] {
 		rows, _ := part.Shape()
-		qkv.Parts[i] = picked{part, rows, stored}
+		qkv.Parts[i] = quant.Pick(part, rows, stored)
 	}
 	// Back ends give those pairs RoPE's amplitude too, so they are first divided by it.
 	amplitude := float32(r.amplitude())

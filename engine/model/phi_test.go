@@ -58,7 +58,7 @@ func TestEveryFamilyHeedsOrRefusesKeysThatChangeTheArithmetic(t *testing.T) {
 		}
 	}
 	for _, f := range families {
-		plain := fmt.Sprintf(`"model_type":%q,"head_dim":8`, f.name)
+		plain := fmt.Sprintf(`"model_type":%q,"head_dim":16,"full_attention_interval":1`, f.name)
 		for key, value := range changes {
 			text, _ := json.Marshal(value)
 			m, err := open(t, files{"config.json": tiny(fmt.Sprintf("%s,%q:%s", plain, key, text))})
@@ -79,7 +79,8 @@ func outline(m *Model) string {
 // numbered is a column of its own rows' numbers.
 type numbered struct{ quant.Matrix }
 
-func (numbered) Layout() quant.Layout { return quant.Layout{Code: quant.F32} }
+func (numbered) Layout() quant.Layout    { return quant.Layout{Code: quant.F32} }
+func (numbered) Shape() (rows, cols int) { return 0, 1 }
 
 func (numbered) Read(dst []byte, s quant.Slice) error {
 	for i := range s.Rows {
@@ -103,7 +104,7 @@ func TestAnySliceOfPairedRowsIsInOrder(t *testing.T) {
 		first := rapid.IntRange(0, len(want)).Draw(t, "first")
 		got := make([]float32, rapid.IntRange(0, len(want)-first).Draw(t, "rows"))
 		data := make([]byte, 4*len(got))
-		err := picked{numbered{}, len(want), paired(2*half, moving)}.Read(data, quant.Slice{Row: first, Rows: len(got), Cols: 1})
+		err := quant.Pick(numbered{}, len(want), paired(2*half, moving)).Read(data, quant.Slice{Row: first, Rows: len(got), Cols: 1})
 		if quant.F32.Decode(got, data); err != nil || !slices.Equal(got, want[first:][:len(got)]) {
 			t.Fatalf("got rows %v (%v) of %v", got, err, want)
 		}

@@ -65,6 +65,9 @@ var ropeSettings = map[string][]string{
 	"longrope": {"attention_factor", "short_factor", "long_factor"},
 }
 
+// mropeKey shares the frequencies out between an image's axes. In text, all axes have the same position.
+const mropeKey = "mrope_section"
+
 var commonRoPESettings = []string{"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
 
 func (c *config) resolveRoPE() (rope, error) {
@@ -95,6 +98,9 @@ func (c *config) resolveRoPE() (rope, error) {
 	}
 	if r.Partial == 1 || slices.Contains(c.family.implements, partialKey) {
 		own = append([]string{partialKey}, own...)
+	}
+	if slices.Contains(c.family.implements, mropeKey) {
+		own = append([]string{mropeKey, "mrope_interleaved"}, own...)
 	}
 	for _, key := range slices.Sorted(maps.Keys(settings)) {
 		implemented := slices.Contains(own, key) || slices.Contains(commonRoPESettings, key)

@@ -31,32 +31,3 @@ func (d derived) Read(dst []byte, s quant.Slice) error {
 	quant.F32.Encode(dst, values)
 	return nil
 }
-
-// picked is some rows of a matrix, in any order.
-type picked struct {
-	quant.Matrix
-	rows   int
-	stored func(row int) int
-}
-
-func (m picked) Order() []int32 { return quant.Order(m.Matrix) }
-
-func (m picked) Shape() (rows, cols int) {
-	_, cols = m.Matrix.Shape()
-	return m.rows, cols
-}
-
-func (m picked) Read(dst []byte, s quant.Slice) error {
-	size := int(m.Layout().Bytes(1, s.Cols))
-	for done := 0; done < s.Rows; {
-		run := quant.Slice{Row: m.stored(s.Row + done), Rows: 1, Col: s.Col, Cols: s.Cols}
-		for done+run.Rows < s.Rows && m.stored(s.Row+done+run.Rows) == run.Row+run.Rows {
-			run.Rows++
-		}
-		if err := m.Matrix.Read(dst[done*size:][:run.Rows*size], run); err != nil {
-			return err
-		}
-		done += run.Rows
-	}
-	return nil
-}

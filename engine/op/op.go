@@ -2,7 +2,7 @@
 // list of coarse ops once, and each back end decides how to run them.
 package op
 
-// Op is one of the types in this file, or in ranks.go.
+// Op is one of this package's types that have these methods.
 type Op interface {
 	// Reads returns the op's inputs.
 	Reads() []Value

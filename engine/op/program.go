@@ -31,6 +31,8 @@ type Group struct {
 type Program struct {
 	Ops    []Op
 	Groups []Group
+	// Recurrent has no layers in a model of attention alone.
+	Recurrent Recurrent
 }
 
 // Logits returns the program's result, whose width is the vocabulary, or 0 after a [Send].

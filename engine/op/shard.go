@@ -12,7 +12,7 @@ func (p *Program) Layers() (layers int) {
 	for _, g := range p.Groups {
 		layers += g.Layers
 	}
-	return layers
+	return layers + p.Recurrent.Layers
 }
 
 // MostRanks returns how many ranks can share each layer: each needs a query head, a row
@@ -23,6 +23,9 @@ func (p *Program) MostRanks() int {
 		most = min(most, o.Writes().Width)
 		if attend, ok := o.(Attend); ok {
 			most = min(most, attend.Heads)
+		}
+		if delta, ok := o.(DeltaRule); ok {
+			most = min(most, delta.ValueHeads)
 		}
 		if experts, ok := o.(Experts); ok {
 			most = min(most, max(1, experts.Inner()/experts.innerUnit()))
@@ -68,7 +71,7 @@ func (p *Program) stageOps(layers []int, stage int) (from, to int) {
 		switch o.(type) {
 		case Add:
 			afterSum = i + 1
-		case Attend:
+		case Attend, DeltaRule:
 			starts = append(starts, afterSum)
 		}
 	}
@@ -107,6 +110,10 @@ func (s *sharder) shard(o Op) Value {
 	case SwiGLU:
 		s.spread[o.Out.ID] = s.inner(o)
 		return s.part.SwiGLU(s.values[o.In.ID])
+	case DeltaRule:
+		return s.deltaRule(o)
+	case SigmoidGate:
+		return s.gate(o)
 	case Experts:
 		return s.experts(o)
 	case Add:
@@ -155,6 +162,10 @@ func (s *sharder) linear(o Linear) Value {
 		queries := queryHeads(next.Attention, s.width).of(s.rank).times(next.HeadDim)
 		keys := kvHeadsOf(next.KVHeads, s.width, s.rank).times(next.HeadDim)
 		return s.part.Linear(in, m.rows(queries, keys, keys))
+	case DeltaRule:
+		return s.part.Linear(in, s.deltaInputs(m, next))
+	case SigmoidGate:
+		return s.part.Linear(in, m.rows(s.spread[next.In.ID].of(s.rank)))
 	case SwiGLU:
 		inner := s.inner(next).of(s.rank)
 		return s.part.Linear(in, m.rows(inner, inner))

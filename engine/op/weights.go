@@ -21,7 +21,9 @@ type Matrix struct {
 	Parts      []quant.Matrix
 	// Exact holds the parts as the checkpoint has them, where Parts are quantised at load.
 	Exact []quant.Matrix
-	Cut   Cut
+	// Delicate counts the last parts that are never quantised at load.
+	Delicate int
+	Cut      Cut
 	// Bias is nil where the layer has none.
 	Bias *Vector
 }

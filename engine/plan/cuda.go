@@ -48,6 +48,8 @@ type CUDABuffers struct {
 	RoPE map[*op.RoPE]struct{ InvFreq, Angles int64 }
 	// Shares and Arrivals are for split decode attention.
 	Shares, Arrivals int64
+	// Delta is the scratch memory of the delta rule.
+	Delta int64
 	// Prepared, Wide, InputScales and SplitArrivals are for products; see cuda.Linear and cuda.Scratch.
 	Prepared, Wide, InputScales, SplitArrivals int64
 	WideBytes                                  int64
@@ -142,6 +144,8 @@ func PlaceCUDABuffers(program *op.Program, limits Limits) (*CUDABuffers, error) 
 	if b.Bytes-b.State > 4<<32 {
 		return nil, fmt.Errorf("the page tables and counts of %d sequences pass 16 GiB; lower --max-num-seqs", slots)
 	}
+	scratch, pieces := cudaDeltaBytes(program.Recurrent, limits)
+	b.Delta, b.InputBytes = take(scratch), b.InputBytes+pieces
 	b.Shares, b.Arrivals = take(shares), take(arrivals)
 	b.ResultBytes = CUDATimesBytes + limits.MaxQueries*resultBytes
 	b.Input, b.Results = take(int64(b.InputBytes)), take(int64(b.ResultBytes))
@@ -240,6 +244,8 @@ func cudaCanRun(o op.Op) error {
 		if o.Out.Width%8 != 0 {
 			return fmt.Errorf("the MLP has %d inner columns, and the CUDA kernels need a multiple of 8; use --device cpu", o.Out.Width)
 		}
+	case op.DeltaRule:
+		return cudaCanRunDelta(o)
 	case op.Attend:
 		if o.HeadDim%16 != 0 || o.HeadDim > choose.MaxHeadDim {
 			return fmt.Errorf("the head size is %d, and the CUDA kernels need a multiple of 16 up to %d; use --device cpu", o.HeadDim, choose.MaxHeadDim)

@@ -84,6 +84,7 @@ func fit(m *model.Model, t target, o Options) (*Plan, error) {
 	}
 	p.noteCache(program)
 	pl.noteSizes(p, m)
+	pl.noteStates(p)
 	if from := converted(program, dtype); from != "" {
 		p.note("Weights stored as %s are converted to %s.", from, dtype)
 	}
@@ -210,8 +211,9 @@ func (pl planner) sizeCache(p *Plan, want int) {
 		}
 		p.Pages[i] = max(least, most)
 	}
+	p.States = pl.statesFor(p, want)
 	for rank, program := range pl.programs {
-		p.Ranks[rank].CacheBytes = 0
+		p.Ranks[rank].CacheBytes = int64(p.States) * StateBytes(program.Recurrent, pl.kind())
 		for i, g := range program.Groups {
 			p.Ranks[rank].CacheBytes += int64(p.Pages[i]) * PageBytes(g, p.CacheDType)
 		}

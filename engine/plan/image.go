@@ -69,6 +69,10 @@ func PlaceWeights(program *op.Program, dtype quant.DType, packing Packing) *Imag
 			}
 		case op.RMSNorm:
 			image.placeVector(o.Norm.Scale)
+		case op.DeltaRule:
+			for _, v := range o.Vectors() {
+				image.placeVector(v)
+			}
 		case op.Experts:
 			image.placeMixture(o.Mixture, dtype)
 		case op.Attend:

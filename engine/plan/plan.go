@@ -65,6 +65,8 @@ type Plan struct {
 	CacheDType quant.DType
 	// Pages is the size of each group's pool, in the order of op.Program.Groups.
 	Pages []int
+	// States is the size of the pool of recurrent states and their snapshots, which CacheBytes includes.
+	States int `json:",omitempty"`
 	// CacheTokens is the number of tokens that the cache holds.
 	CacheTokens   int
 	PrefixCaching bool

@@ -42,8 +42,11 @@ func quantised(program *op.Program, scheme quant.Scheme) *op.Program {
 		}
 		m := *linear.Weight // the model's own serves other programs
 		m.Exact, m.Parts = m.Parts, nil
-		for _, part := range m.Exact {
-			m.Parts = append(m.Parts, scheme.Quantise(part))
+		for i, part := range m.Exact {
+			if i < len(m.Exact)-m.Delicate {
+				part = scheme.Quantise(part)
+			}
+			m.Parts = append(m.Parts, part)
 		}
 		linear.Weight = &m
 		program.Ops[i] = linear

@@ -149,7 +149,15 @@ func (f *frame) step(s *step.Step) {
 		f.tokens(&u.Pages)
 	})
 	f.tokens(&s.Tokens)
-	list(f, &s.Spans, func(f *frame, s *step.Span) { f.ints(&s.Slot, &s.Row, &s.Pos, &s.Len) })
+	list(f, &s.Spans, func(f *frame, s *step.Span) {
+		f.ints(&s.Slot, &s.Row, &s.Pos, &s.Len)
+		word(f, &s.From)
+		word(f, &s.To)
+	})
+	list(f, &s.Snapshots, func(f *frame, s *step.Snapshot) {
+		word(f, &s.Row)
+		word(f, &s.State)
+	})
 	list(f, &s.Queries, func(f *frame, q *step.Query) {
 		f.ints(&q.Row, &q.Slot, &q.Index, &q.Top)
 		word(f, &q.Target)

@@ -49,7 +49,7 @@ func (s *Scheduler) Plan() *step.Step {
 	}
 	f := &s.flights[(s.oldest+s.inFlight)%len(s.flights)]
 	f.Admits, f.Tables, f.Tokens, f.Spans, f.Queries = f.Admits[:0], f.Tables[:0], f.Tokens[:0], f.Spans[:0], f.Queries[:0]
-	f.Steers, f.steered, f.seqs, f.short = f.Steers[:0], f.steered[:0], f.seqs[:0], false
+	f.Snapshots, f.Steers, f.steered, f.seqs, f.short = f.Snapshots[:0], f.Steers[:0], f.steered[:0], f.seqs[:0], false
 
 	// Preemption shortens s.running from its end, so these loops check its length each time.
 	budget := s.limits.MaxStepTokens
@@ -100,6 +100,7 @@ func (s *Scheduler) schedule(f *flight, q *sequence, budget int) {
 	for want > 0 {
 		if n := s.cache.Grow(&q.pages, q.scheduled, want, len(s.running)-1); n > 0 {
 			f.add(q, n)
+			s.cache.Carry(&q.pages, &f.Step)
 			return
 		}
 		// A prompt's last chunk gives back the pages behind its window when it lands.
@@ -126,7 +127,10 @@ func (s *Scheduler) preempt(from queue, keep *sequence) bool {
 // admit gives a waiting sequence a slot and pages, if it can. It leaves a page
 // for every running sequence, lest the newcomer be preempted at once.
 func (s *Scheduler) admit(f *flight, q *sequence) bool {
-	if q.evicted {
+	follows := func(ahead *sequence) bool {
+		return s.cache.Follows(&q.pages, q.tokens[:q.firstQuery()], &ahead.pages, ahead.tokens)
+	}
+	if q.evicted || slices.ContainsFunc(s.running, follows) {
 		return false
 	}
 	for {

@@ -108,6 +108,7 @@ func (s *Scheduler) Add(r Request) (Finish, error) {
 		return finish, nil
 	}
 	q.pages = s.cache.NewSequence(r.Salt, r.SpareHash, capacity)
+	q.pages.PromptLen = q.promptLen
 	s.arrivals++
 	s.live[r.ID] = q
 	s.join(q)

@@ -24,6 +24,8 @@ type Step struct {
 	Tokens []int32
 	// Spans has at most one entry for a slot.
 	Spans []Span
+	// Snapshots is by ascending row.
+	Snapshots []Snapshot
 	// Queries lists the rows that want logits, by ascending row. It may be empty.
 	Queries []Query
 	// Results has an entry for each query; the back end fills them in.
@@ -98,6 +100,9 @@ type Span struct {
 	// Row is the index of its first token in Step.Tokens, and Pos that token's position.
 	Row, Pos int
 	Len      int
+	// In a model with recurrent layers, the span starts from the state From, or at position 0 from
+	// nothing, and leaves the state To. They may be the same. What a step writes, no other span of it uses.
+	From, To int32
 }
 
 // Draw stands in [Query.Target] for a token that is to be sampled.

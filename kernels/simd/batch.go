@@ -21,14 +21,17 @@ const (
 // Batch is one step's input. The caller sees to it that every index is in range.
 type Batch struct {
 	// Tokens has an entry for each row; the spans cover them all.
-	Tokens  []int32
-	Spans   []Span
-	Queries []Query
+	Tokens    []int32
+	Spans     []Span
+	Snapshots []Snapshot
+	Queries   []Query
 }
 
 // Span is a run of one sequence's tokens, from row Row and position Pos on.
 type Span struct {
 	Slot, Row, Pos, Len int
+	// From and To are the recurrent states before it, unless Pos is 0, and after it.
+	From, To int32
 }
 
 // Scored is a token with a bias or a log-probability.
@@ -79,6 +82,7 @@ func (p *Program) load(b *Batch) {
 		}
 	}
 	p.cutRuns(b)
+	p.loadCarries(b)
 
 	p.batch.query_count = C.int(len(b.Queries))
 	for i := range b.Queries {

@@ -1,5 +1,6 @@
 // Compiles every kernel for the instruction set of the file that includes this.
 #include "attend.h"
+#include "delta.h"
 #include "linear.h"
 #include "lookup.h"
 #include "packed.h"
@@ -16,4 +17,5 @@ kernel KERNELS[OP_KINDS] = {
     [ATTEND] = {count_attend, run_attend},    [MERGE] = {count_merge, run_merge},
     [SAMPLE] = {count_sample, run_sample},    [READ] = {count_read, run_read},
     [LOOKUP] = {count_rowwise, run_lookup},
+    [DELTA] = {count_delta, run_delta},       [SIGMOID_GATE] = {count_rowwise, run_sigmoid_gate},
 };

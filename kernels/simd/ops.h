@@ -71,6 +71,11 @@ typedef struct {
   bool non_finite;
 } result;
 
+// A carry is a span's rows, and the recurrent states before and after them.
+typedef struct {
+  int row, tokens, from, to;
+} carry;
+
 // A batch is all that changes from step to step.
 typedef struct {
   int rows, query_count, run_count, split_count;
@@ -80,6 +85,9 @@ typedef struct {
   run *splits; // the first part of each context that is in several
   query *queries;
   result *results;
+  int carry_count;
+  carry *carries;
+  int32_t *snapshots; // for each row, the state that gets a copy after it, or -1
 } batch;
 
 typedef struct {
@@ -177,6 +185,22 @@ typedef struct {
   bool prefetch;
 } read_op;
 
+typedef struct {
+  float *out;
+  const float *in;
+  int key_heads, value_heads, key_dim, value_dim, share, skew;
+  const float *conv, *decay, *step_bias;
+  norm norm;
+  float *states;
+  int64_t state_floats;
+} delta_op;
+
+typedef struct {
+  float *out;
+  const float *in, *by;
+  int width;
+} sigmoid_gate_op;
+
 typedef enum {
   EMBED,
   LOOKUP,
@@ -193,6 +217,8 @@ typedef enum {
   MERGE,
   SAMPLE,
   READ,
+  DELTA,
+  SIGMOID_GATE,
   OP_KINDS
 } op_kind;
 
@@ -215,6 +241,8 @@ typedef struct {
     attend_op attend;
     sample_op sample;
     read_op read;
+    delta_op delta;
+    sigmoid_gate_op sigmoid_gate;
   } as;
 } op;
 

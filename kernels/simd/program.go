@@ -34,6 +34,8 @@ type Program struct {
 	batch             *C.batch
 	tokens, positions []int32
 	runs, splits      []C.run
+	carries           []C.carry
+	snapshots         []int32
 	queries           []C.query
 	results           []Result
 }

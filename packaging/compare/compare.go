@@ -112,8 +112,12 @@ func partNames(p *op.Program) map[int]string {
 		switch o.(type) {
 		case op.Attend:
 			layer, kind = layer+1, "attention"
+		case op.DeltaRule:
+			layer, kind = layer+1, "delta rule"
 		case op.Add:
-			names[i], kind = fmt.Sprintf("layer %d %s", layer, kind), "MLP"
+			if _, more := p.Ops[i+1].(op.Experts); !more { // a shared expert may add to the stream by itself
+				names[i], kind = fmt.Sprintf("layer %d %s", layer, kind), "MLP"
+			}
 		}
 	}
 	return names

@@ -23,7 +23,7 @@ const (
 	worstAllowance = 4
 )
 
-var quickCases = []string{"llama3-odd", "qwen2-mixed", "qwen3", "phi4-mini-partial", "huge-residual-fp16"}
+var quickCases = []string{"llama3-odd", "qwen2-mixed", "qwen3", "phi4-mini-partial", "huge-residual-fp16", "qwen3.5-multimodal-yarn"}
 
 func (c Config) matchesTransformers(t *testing.T) {
 	entries, err := testdata.ReadDir("testdata/cases")
@@ -39,7 +39,7 @@ func (c Config) matchesTransformers(t *testing.T) {
 			switch {
 			case f.Length > 1000:
 				schedules = []schedule{decoded}
-			case name == "qwen2-mixed":
+			case name == "qwen2-mixed", name == "qwen3.5" && !c.SkipLong:
 				s.slots, schedules = pick(c, 72, 6), append(schedules, crowded)
 			case c.SkipLong:
 				schedules = []schedule{chunked}

@@ -46,7 +46,7 @@ func withoutBias(cut op.Cut) func(op.Op) op.Op {
 // planting opens the reference back end on a changed copy of the program.
 func planting(change func(op.Op) op.Op) backend.Open {
 	return func(program *op.Program, p *plan.Plan, _ backend.Peers, _ []*os.File, progress backend.Progress) (backend.Backend, error) {
-		changed := &op.Program{Groups: program.Groups}
+		changed := &op.Program{Groups: program.Groups, Recurrent: program.Recurrent}
 		for _, o := range program.Ops {
 			changed.Ops = append(changed.Ops, change(o))
 		}

@@ -35,6 +35,7 @@ type sequence struct {
 	steered  bool
 
 	slot, fed int
+	state     int32     // the recurrent state after the tokens fed
 	pages     [][]int32 // by group
 	borrowed  int       // leading pages that belong to another sequence
 	sent      [][]int32 // the tables as the back end has them; nil before admission
@@ -79,6 +80,9 @@ func (r *rig) startAfter(source *sequence, pos int) *sequence {
 	for g := range s.pages {
 		s.pages[g] = slices.Clone(source.pages[g][:s.borrowed])
 	}
+	if s.borrowed > 0 {
+		s.state = r.snapshotOf(s, s.borrowed-1)
+	}
 	return s
 }
 
@@ -120,6 +124,7 @@ func (r *rig) build(spans ...span) *step.Step {
 			}
 		}
 		s.Spans = append(s.Spans, step.Span{Slot: sp.slot, Row: len(s.Tokens), Pos: sp.fed, Len: sp.n})
+		r.carry(s, sp, spans)
 		s.Tokens = append(s.Tokens, sp.tokens[sp.fed:][:sp.n]...)
 		sp.fed += sp.n
 	}

@@ -148,6 +148,7 @@ func (c Config) familiesSplit(t *testing.T) {
 		{"huge-residual-fp16", split{2, 1}}, {"llama3-odd", split{3, 1}},
 		{"llama3-odd", split{7, 2}}, {"llama-linear-biases-fp32", split{3, 1}}, {"qwen2-yarn", split{4, 1}},
 		{"qwen3", split{2, 2}}, {"qwen2-mixed", split{1, 2}}, {"qwen3-yarn-layer-types", split{2, 1}},
+		{"qwen3.5", split{2, 3}}, {"qwen3.5-multimodal-yarn", split{4, 1}}, {"qwen3.5-moe", split{2, 1}}, {"qwen3.5-moe-wide-shared", split{2, 2}},
 		{"phi3-long-window", split{2, 1}}, {"phi4-mini-partial", split{2, 2}},
 	}
 	if c.SkipLong {

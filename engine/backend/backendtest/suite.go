@@ -61,6 +61,7 @@ func Run(t *testing.T, c Config) {
 		{"RunsExactlyWhatItQuantised", c.runsExactly},
 		{"OpensOnAnImage", c.opensOnImage},
 		{"ReadsOnlyItsOwnPages", c.readsOnlyItsOwnPages},
+		{"RecurrentStatesCombine", c.recurrentStatesCombine},
 		{"NaNFailsOnlyItsOwnSequence", c.nanStaysInItsSequence},
 		{"LongestPromptIsScoredInAFullCache", c.longestPromptInFullCache},
 		{"FarPagesWorkAsNearOnesDo", c.farPages},
@@ -105,6 +106,9 @@ func (c Config) prepare(t *testing.T, dir string, o model.Options, s size) load 
 	must(t, err)
 	// Tests keep windowed pages for sharing, so those pools need the full size too.
 	p.CacheTokens, p.Pages = s.cacheTokens, slices.Repeat([]int{pages(s.cacheTokens)}, len(p.Pages))
+	if p.States > 0 {
+		p.States = 2*p.MaxSeqs + pages(s.cacheTokens)
+	}
 	l := load{p.Whole(m), p, Source{Dir: dir, Options: o}}
 	l.recount()
 	return l
@@ -115,7 +119,7 @@ func (l load) recount() {
 	p, parts := l.plan, l.plan.Parts()
 	for rank := range parts {
 		program, part := p.For(rank).Shard(l.program), &parts[rank]
-		part.WeightBytes, part.CacheBytes = plan.PlaceWeights(program, p.DType, plan.PackingFor(p.Device.Kind)).Bytes, 0
+		part.WeightBytes, part.CacheBytes = plan.PlaceWeights(program, p.DType, plan.PackingFor(p.Device.Kind)).Bytes, int64(p.States)*plan.StateBytes(program.Recurrent, p.Device.Kind)
 		for i, g := range program.Groups {
 			part.CacheBytes += int64(p.Pages[i]) * plan.PageBytes(g, p.CacheDType)
 		}

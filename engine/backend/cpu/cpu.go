@@ -33,6 +33,7 @@ type device struct {
 	layout  plan.CPUArena
 	arena   []byte
 	caches  [][]byte // by group
+	states  states
 	pool    *simd.Pool
 	program *simd.Program
 	logits  simd.Rows
@@ -87,6 +88,9 @@ func (d *device) open(program *op.Program, image []*os.File, progress backend.Pr
 			return err
 		}
 		d.caches = append(d.caches, cache.Bytes)
+	}
+	if err := d.allocateStates(program.Recurrent); err != nil {
+		return err
 	}
 
 	if d.pool, err = simd.NewPool(isa, d.plan.Device.Threads, region[byte](d, d.layout.Scratch)); err != nil {

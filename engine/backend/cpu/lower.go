@@ -52,6 +52,10 @@ func (l *lowering) lower() error {
 			}
 		case op.Attend:
 			l.attend(o)
+		case op.DeltaRule:
+			l.deltaRule(o)
+		case op.SigmoidGate:
+			l.program.SigmoidGate(l.rows(o.Out), l.rows(o.In), l.rows(o.By))
 		case op.SwiGLU:
 			l.program.SwiGLU(l.rows(o.Out), l.rows(o.In))
 		case op.Add:

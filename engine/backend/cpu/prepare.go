@@ -32,11 +32,17 @@ func (d *device) prepare(s *step.Step) error {
 		copy(d.table(u.Group, u.Slot)[u.First:], u.Pages)
 	}
 
-	d.batch = simd.Batch{Tokens: d.batch.Tokens[:0], Spans: d.batch.Spans[:0], Queries: d.batch.Queries[:0]}
+	d.batch = simd.Batch{Tokens: d.batch.Tokens[:0], Spans: d.batch.Spans[:0], Snapshots: d.batch.Snapshots[:0], Queries: d.batch.Queries[:0]}
 	for _, span := range s.Spans {
 		if err := d.addSpan(span, s.Tokens); err != nil {
 			return err
 		}
+	}
+	if err := s.CheckStates(d.plan.States); err != nil {
+		return err
+	}
+	for _, snapshot := range s.Snapshots {
+		d.batch.Snapshots = append(d.batch.Snapshots, simd.Snapshot(snapshot))
 	}
 	for _, q := range queries {
 		if !within(q.Row, len(d.batch.Tokens)) || !within(q.Slot, len(d.slots)) || !within(q.Top, step.MaxTop+1) ||

@@ -30,6 +30,7 @@ type gpu struct {
 	plan    *plan.Plan
 	info    backend.Info
 	memory
+	recurrence recurrence
 	// peers and network are nil where there is one rank.
 	peers   *peers
 	network cuda.Network

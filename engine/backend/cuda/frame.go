@@ -42,6 +42,7 @@ func (g *gpu) send(s *step.Step, rows, queries int, host []byte) error {
 	g.frame.rows, g.frame.queries = rows, queries
 	g.packRows(&p, s)
 	g.packQueries(&p, s)
+	g.packRecurrence(&p, s)
 	g.packAttention(&p, s)
 	return g.uploadWithPatches(&p, s)
 }
@@ -98,7 +99,7 @@ func (g *gpu) query(q step.Query) cuda.Query {
 func (g *gpu) packAttention(p *packer, s *step.Step) {
 	g.spans = g.spans[:0]
 	for _, span := range s.Spans {
-		g.spans = append(g.spans, choose.Span(span))
+		g.spans = append(g.spans, spanOf(span))
 	}
 	packWork := func(room int) cuda.WorkList {
 		work, at := reserve[choose.Work](p, room)

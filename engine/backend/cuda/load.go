@@ -90,6 +90,9 @@ func (g *gpu) allocate() (err error) {
 			return err
 		}
 	}
+	if err := g.allocateStates(); err != nil {
+		return err
+	}
 	for rope, at := range g.buffers.RoPE {
 		if err := g.device.Upload(g.buffer(at.InvFreq), cuda.Bytes(rope.InvFreq)); err != nil {
 			return err

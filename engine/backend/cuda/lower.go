@@ -42,6 +42,10 @@ func (g *gpu) lower() error {
 			g.attend(o)
 		case op.Experts:
 			i += g.experts(nil, o)
+		case op.DeltaRule:
+			g.deltaRule(o)
+		case op.SigmoidGate:
+			g.sigmoidGate(o)
 		case op.Linear:
 			i += g.linear(nil, o)
 		case op.SampledRows:

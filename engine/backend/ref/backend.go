@@ -31,6 +31,7 @@ type device struct {
 	matrices map[*op.Matrix][]Part
 	vectors  map[*op.Vector][]float32
 	cache    map[cacheKey]cached
+	states   map[stateKey]storedState
 	slots    []*slot
 	inFlight []launched
 	logits   []float32 // of the step last collected
@@ -71,7 +72,8 @@ func opener(unit float32, types []quant.DType) backend.Open {
 	return func(program *op.Program, p *plan.Plan, peers backend.Peers, _ []*os.File, progress backend.Progress) (backend.Backend, error) {
 		d := &device{
 			program: program, plan: p, unit: unit, rounds: types, matrices: map[*op.Matrix][]Part{}, vectors: map[*op.Vector][]float32{},
-			cache: map[cacheKey]cached{}, slots: make([]*slot, p.MaxSeqs), mesh: collective.New(peers, p.Rank, p.Split.Width()),
+			cache: map[cacheKey]cached{}, states: map[stateKey]storedState{},
+			slots: make([]*slot, p.MaxSeqs), mesh: collective.New(peers, p.Rank, p.Split.Width()),
 		}
 		for i, o := range program.Ops {
 			if err := d.readWeights(o); err != nil {
@@ -203,6 +205,9 @@ func (d *device) apply(s *step.Step) error {
 type token struct {
 	id, pos int
 	slot    *slot
+	span    step.Span
+	// snapshot follows the row, or is nil.
+	snapshot *step.Snapshot
 }
 
 func (d *device) rows(s *step.Step) ([]token, error) {
@@ -222,8 +227,8 @@ func (d *device) rows(s *step.Step) ([]token, error) {
 			if id < 0 || d.samples() && int(id) >= d.program.Logits().Width {
 				return nil, fmt.Errorf("span %+v holds token %d", span, id)
 			}
-			rows = append(rows, token{int(id), span.Pos + i, slot})
+			rows = append(rows, token{int(id), span.Pos + i, slot, span, s.SnapshotAt(span.Row + i)})
 		}
 	}
-	return rows, nil
+	return rows, s.CheckStates(d.plan.States)
 }

@@ -34,6 +34,10 @@ func (d *device) run(o op.Op, values [][]float32, rows []token, queries []step.Q
 		y, err = d.attend(o, values[o.QKV.ID], rows)
 	case op.SwiGLU:
 		y = SwiGLU(values[o.In.ID], o.Out.Width)
+	case op.DeltaRule:
+		y, err = d.deltaRule(o, values[o.In.ID], rows)
+	case op.SigmoidGate:
+		y = SigmoidGate(values[o.In.ID], values[o.By.ID])
 	case op.Experts:
 		y, err = d.experts(o, values[o.In.ID], values[o.RouterIn.ID])
 	case op.Add:

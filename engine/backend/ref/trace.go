@@ -21,7 +21,7 @@ func Trace(program *op.Program, tokens []int32, sampled []int, visit func(op.Op,
 	text := &slot{tables: slices.Repeat([]map[int]int32{table}, len(program.Groups))}
 	rows, queries := make([]token, len(tokens)), make([]step.Query, len(sampled))
 	for pos, id := range tokens {
-		rows[pos] = token{int(id), pos, text}
+		rows[pos] = token{id: int(id), pos: pos, slot: text}
 	}
 	for i, row := range sampled {
 		queries[i].Row = row

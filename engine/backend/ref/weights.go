@@ -70,6 +70,10 @@ func (d *device) readWeights(o op.Op) (err error) {
 		return errors.Join(d.readMatrix(o.Weight), d.readVector(o.Weight.Bias))
 	case op.RMSNorm:
 		return d.readVector(o.Norm.Scale)
+	case op.DeltaRule:
+		for _, v := range o.Vectors() {
+			err = errors.Join(err, d.readVector(v))
+		}
 	case op.Experts:
 		return d.readMixture(o.Mixture)
 	case op.Attend:

@@ -23,6 +23,8 @@ class Case:
     caches: bool = False
     # The names of gate, up and down in a module for each expert, under that name of the block. Else experts are stacked.
     expert_names: tuple[str, ...] = ()
+    # The multimodal model_type that the checkpoint is saved as.
+    wrapper: str = ""
 
 
 def shape(model_type: str, hidden: int, inner: int, heads: int, kv_heads: int, **more: Any) -> Config:
@@ -52,6 +54,20 @@ def phi(pairs: int, original: int, kind: str = "longrope") -> Config:
     scaling = {"type": kind, "short_factor": short, "long_factor": long}
     return {"original_max_position_embeddings": original, "rope_scaling": scaling, "pad_token_id": None}
 
+
+def delta(key_heads: int, value_heads: int, key_dim: int, value_dim: int, interval: int, layers: int) -> Config:
+    return {
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": key_dim,
+        "linear_value_head_dim": value_dim,
+        "full_attention_interval": interval,
+        "num_hidden_layers": layers,
+    }
+
+
+MROPE = {"mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+SHARED = {"head_dim": 64, "moe_intermediate_size": 32, "num_experts": 6, "num_experts_per_tok": 2}
 
 SMALL = [
     Case("llama2-fp16-sharded", shape("llama", 160, 88, 2, 2), dtype="float16", shards=3, caches=True),
@@ -122,6 +138,27 @@ SMALL = [
         shape("gpt_oss", 80, 96, 4, 2, head_dim=64, num_local_experts=8, num_experts_per_tok=2, sliding_window=21)
         | {"swiglu_limit": 1.5, "rope_theta": 150000, "rope_scaling": yarn(128, truncate=False)},
         length=64,
+    ),
+    Case("qwen3.5", shape("qwen3_5_text", 64, 72, 2, 1, **delta(1, 2, 128, 128, 2, 3)), length=64),
+    Case(
+        "qwen3.5-multimodal-yarn",
+        shape("qwen3_5_text", 48, 56, 4, 2, head_dim=64, tie_word_embeddings=True, **delta(2, 6, 32, 48, 4, 3))
+        | {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+        | {"rope_parameters": yarn(128, rope_theta=1e4, **MROPE)},
+        dtype="float16",
+        wrapper="qwen3_5",
+    ),
+    Case(
+        "qwen3.5-moe",
+        shape("qwen3_5_moe_text", 48, 8, 2, 1, shared_expert_intermediate_size=32, **delta(2, 2, 32, 32, 2, 2)) | SHARED,
+        length=49,
+        wrapper="qwen3_5_moe",
+    ),
+    Case(
+        "qwen3.5-moe-wide-shared",
+        shape("qwen3_5_moe_text", 48, 8, 2, 1, shared_expert_intermediate_size=64, **delta(1, 2, 32, 32, 2, 2)) | SHARED,
+        expert_names=("mlp", "gate_proj", "up_proj", "down_proj"),
+        length=49,
     ),
     Case("huge-residual-fp16", shape("llama", 72, 88, 2, 1, head_dim=64), dtype="float16", residual_gain=2.0**15),
     Case(

@@ -56,6 +56,10 @@ def recipe(name: str, shape: list[int], case: Case) -> dict[str, Any]:
         mean, spread = 1.3, 0.8
     elif "norm" in name:
         mean, spread = 1.0, 0.5
+    elif name.endswith("A_log"):  # memories of a few tokens up to the whole text
+        mean, spread = -2.5, 2.0
+    elif name.endswith("dt_bias"):
+        spread = 1.5
     elif name.endswith("sinks"):
         mean, spread = 2.0, 2.0
     elif case.config["model_type"] == "gpt_oss" and name.endswith("_proj"):  # stored transposed
@@ -70,6 +74,10 @@ def recipe(name: str, shape: list[int], case: Case) -> dict[str, Any]:
         spread *= 1.4
     elif "o_proj" in name or "down_proj" in name:
         spread *= case.residual_gain
+    if "norm" in name and case.config["model_type"].startswith("qwen3_5") and "linear_attn" not in name:
+        mean = round(mean - 1, 4)  # these store their scale less 1
+    if case.wrapper:
+        name = name.replace("model.", "model.language_model.", 1)
     return {"name": name, "shape": shape, "mean": mean, "spread": round(spread, 4)}
 
 
@@ -198,11 +206,14 @@ def write_verdict(folder: Path, verdict: dict[str, Any], logits: bytes, variant:
 
 def make_up(case: Case, out: Path, keep_weights: bool) -> None:
     """Judges a made-up model. Without its weights, the verdict says how to make them again."""
-    tensors = recipes(case)
+    tensors, config = recipes(case), case.config
+    if case.wrapper:
+        tied = config.get("tie_word_embeddings", False)
+        config = {"model_type": case.wrapper, "text_config": config, "tie_word_embeddings": tied}
     with tempfile.TemporaryDirectory() as scratch:
         folder = (out if keep_weights else Path(scratch)) / case.name
-        save_checkpoint(folder, case.config, {t["name"]: cook(t, case.dtype) for t in tensors}, case.shards)
-        vocab = hf.AutoConfig.from_pretrained(folder).vocab_size
+        save_checkpoint(folder, config, {t["name"]: cook(t, case.dtype) for t in tensors}, case.shards)
+        vocab = hf.AutoConfig.from_pretrained(folder).get_text_config().vocab_size
         tokens = made_up_tokens(case.length, vocab)
         decisive = tokens if keep_weights else decisive_tokens(load(folder, torch.float32, case.length), tokens)
         verdict, logits = judge(folder, decisive, case.stride)
@@ -211,7 +222,7 @@ def make_up(case: Case, out: Path, keep_weights: bool) -> None:
         for cache in CACHES if case.caches else ():
             write_verdict(out / case.name, *judge(folder, tokens, case.stride, cache), variant=f"-{cache}")
     if not keep_weights:
-        verdict["recipe"] = {"config": case.config, "dtype": case.dtype, "shards": case.shards, "tensors": tensors}
+        verdict["recipe"] = {"config": config, "dtype": case.dtype, "shards": case.shards, "tensors": tensors}
     write_verdict(out / case.name, verdict, logits)
 
 
