@@ -133,6 +133,7 @@ type holder struct {
 
 // audit checks that holders, counts, the free list and the index tell one story.
 func audit(t *rapid.T, c *Cache, holders []*holder) {
+	auditStates(t, c, holders)
 	for g := range c.pools {
 		p := &c.pools[g]
 		refs := map[int32]int32{}
@@ -145,20 +146,24 @@ func audit(t *rapid.T, c *Cache, holders []*holder) {
 				refs[id]++
 			}
 		}
-		free := 0
-		for id := p.pages[p.ring()].after; id != p.ring(); id = p.pages[id].after {
-			if free++; refs[id] != 0 {
-				t.Fatalf("page %d is both free and held", id)
-			}
+		p.audit(t, refs)
+	}
+}
+
+func (p *pool) audit(t *rapid.T, refs map[int32]int32) {
+	free := 0
+	for id := p.pages[p.ring()].after; id != p.ring(); id = p.pages[id].after {
+		if free++; refs[id] != 0 {
+			t.Fatalf("page %d is both free and held", id)
 		}
-		if free != p.free || free+len(refs) != p.size() {
-			t.Fatalf("%d free (counted as %d) and %d held, of %d", free, p.free, len(refs), p.size())
-		}
-		for id := range p.ring() {
-			pg := &p.pages[id]
-			if pg.refs != refs[id] || pg.cached != (p.find(&pg.key, &pg.tokens) == id) {
-				t.Fatalf("page %d has %d holders, but is %+v", id, refs[id], pg)
-			}
+	}
+	if free != p.free || free+len(refs) != p.size() {
+		t.Fatalf("%d free (counted as %d) and %d held, of %d", free, p.free, len(refs), p.size())
+	}
+	for id := range p.ring() {
+		pg := &p.pages[id]
+		if pg.refs != refs[id] || pg.cached != (p.find(&pg.key, &pg.tokens) == id) {
+			t.Fatalf("page %d has %d holders, but is %+v", id, refs[id], pg)
 		}
 	}
 }
@@ -166,6 +171,9 @@ func audit(t *rapid.T, c *Cache, holders []*holder) {
 func TestPagesAlwaysAddUp(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		c := newCache(t, rapid.IntRange(4, 16).Draw(t, "pages"), rapid.SliceOfN(rapid.IntRange(0, 40), 1, 3).Draw(t, "windows")...)
+		if states := rapid.SampledFrom([]int{0, 2, 4, 12}).Draw(t, "states"); states > 0 {
+			c.states = newPool(states, 0)
+		}
 		var holders []*holder
 		pick := func(t *rapid.T) *holder {
 			if len(holders) == 0 {
@@ -177,13 +185,20 @@ func TestPagesAlwaysAddUp(t *testing.T) {
 			"admit": func(t *rapid.T) {
 				h := &holder{Sequence: anonymous(c), tokens: text(rapid.SliceOfN(rapid.Int32Range(0, 1), 1, 6).Draw(t, "text")...)}
 				known := rapid.IntRange(1, len(h.tokens)).Draw(t, "known")
+				h.PromptLen = known
 				if hit, ok := c.Admit(h.Sequence, h.tokens[:known], known-1, rapid.IntRange(0, 2).Draw(t, "spare")); ok {
 					h.computed, holders = hit, append(holders, h)
 				}
 			},
 			"compute": func(t *rapid.T) {
 				h := pick(t)
-				h.computed += c.Grow(h.Sequence, h.computed, min(40, len(h.tokens)-h.computed), rapid.IntRange(0, 2).Draw(t, "spare"))
+				n := c.Grow(h.Sequence, h.computed, min(40, len(h.tokens)-h.computed), rapid.IntRange(0, 2).Draw(t, "spare"))
+				c.Carry(h.Sequence, &step.Step{Spans: []step.Span{{Pos: h.computed, Len: n}}})
+				if h.computed += n; rapid.IntRange(0, 4).Draw(t, "abandoned") == 4 {
+					c.Release(h.Sequence)
+					holders = slices.DeleteFunc(holders, func(other *holder) bool { return other == h })
+					return
+				}
 				c.Advance(h.Sequence, h.tokens[:h.computed])
 			},
 			"spoil": func(t *rapid.T) {

@@ -15,7 +15,7 @@ const (
 	// Further back, a long prompt has snapshots at nearestBack pages from that one, and at each
 	// fourfold of it. So an edit costs at most about four times the tokens that follow it.
 	nearestBack = 32
-	// outputEvery is the distance at which an answer's one snapshot moves on, for a tool's result or a preemption.
+	// outputEvery is the distance at which an answer's one snapshot moves on, for the tool's result that may follow.
 	outputEvery = 4
 	// leastGain is the least prefill that is worth a snapshot of its own, or a wait for one.
 	leastGain = 4

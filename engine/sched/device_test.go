@@ -112,8 +112,9 @@ func solo(c Config, r Request) (o outcome) {
 	tokens := slices.Concat(r.Prompt, r.Output)
 	var cells []uint64
 	var guide toyGuide
+	var state uint64
 	for pos := 0; o.finish == Unfinished; pos++ {
-		cells = append(cells, toyCell(c, tokens[pos], pos, func(_, j int) uint64 { return cells[j] }))
+		cells = append(cells, recur(c, &state, toyCell(c, tokens[pos], pos, func(_, j int) uint64 { return cells[j] })))
 		var result step.Result
 		if pos+1 == len(tokens) {
 			q := step.Query{Target: step.Draw, Index: len(tokens) - len(r.Prompt), Logprobs: r.Logprobs.Wanted, Top: r.Logprobs.Top}
@@ -164,6 +165,7 @@ type device struct {
 	t rapid.TB
 	Config
 	cells    map[pageID]*[step.PageSize]uint64
+	states   map[int32]toyState
 	slots    []slotState
 	launched []*step.Step
 	// lastUse holds the number of the step that last used a page, and the slot.
@@ -174,7 +176,7 @@ type device struct {
 }
 
 func newDevice(t rapid.TB, c Config) *device {
-	return &device{t: t, Config: c, cells: map[pageID]*[step.PageSize]uint64{}, slots: make([]slotState, c.Plan.MaxSeqs), lastUse: map[pageID][2]int{}}
+	return &device{t: t, Config: c, states: map[int32]toyState{}, cells: map[pageID]*[step.PageSize]uint64{}, slots: make([]slotState, c.Plan.MaxSeqs), lastUse: map[pageID][2]int{}}
 }
 
 func (d *device) require(ok bool, rule string) {
@@ -237,14 +239,17 @@ func (d *device) collect(s *step.Step) {
 			d.slots[u.Slot].tables[[2]int{u.Group, u.First + i}] = page
 		}
 	}
+	d.require(s.CheckStates(d.Plan.States) == nil, "states are in the pool, and snapshots end pages")
 	next := 0
 	for _, span := range s.Spans {
-		slot := &d.slots[span.Slot]
+		slot, state := &d.slots[span.Slot], d.startOf(span)
 		for i, token := range s.Tokens[span.Row:][:span.Len] {
 			if token == step.Pending {
 				token = slot.sampled
 			}
 			cell := toyCell(d.Config, token, span.Pos+i, func(g, pos int) uint64 { return *d.cell(span.Slot, g, pos, false) })
+			cell = recur(d.Config, &state, cell)
+			d.keep(s, span, i, state)
 			for g := range d.Groups {
 				*d.cell(span.Slot, g, span.Pos+i, true) = cell
 			}

@@ -19,6 +19,7 @@ func drawConfig(t *rapid.T) Config {
 	c.Plan.PrefixCaching = rapid.IntRange(0, 3).Draw(t, "caching") < 3
 	c.Depth = rapid.IntRange(1, 3).Draw(t, "depth")
 	c.Plan.Split.Layers = make([]int, rapid.IntRange(1, c.Depth).Draw(t, "stages"))
+	c.Plan.States = rapid.SampledFrom([]int{0, 0, 0, 2, 3, 5, 30}).Draw(t, "states")
 	c.Groups, c.Plan.Pages = nil, nil
 	for _, window := range rapid.SliceOfN(rapid.SampledFrom([]int{0, 2, 16, 17, 18, 40}), 1, 2).Draw(t, "windows") {
 		span := context
