@@ -24,7 +24,7 @@ func placeCUDAExperts(program *op.Program, limits Limits, take func(bytes int64)
 		}
 		rows := limits.Rows(e.In)
 		scratch = max(scratch, choose.Mixture{Count: e.Count, Taken: e.Taken(), Hidden: e.In.Width, Inner: e.Inner()}.Scratch(rows).Bytes)
-		wide = max(wide, 2*int64(rows*e.Taken())*int64(choose.CeilDiv(max(e.In.Width, e.Inner()), pack.RecordCols)*pack.RecordCols))
+		wide = max(wide, choose.ArrangedBytes(rows*e.Taken(), max(e.In.Width, e.Inner())))
 		if e.GateUp.Exact != nil {
 			exact = max(exact, 2*int64(e.GateUp.Rows/e.Count)*int64(e.GateUp.Cols))
 		}

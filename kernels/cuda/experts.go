@@ -121,7 +121,7 @@ func (q *Queue) sortedExperts(e Experts, m choose.Mixture, routing routingArgs) 
 	launch(q, kernelName{module: "routing", name: "route"}, choose.CeilDiv(e.Rows, routedRows), 1, routeArgs{routing, routed})
 	launch(q, kernelName{module: "routing", name: "sort_pairs"}, m.Count, 1, sortArgs{routed, e.at(s.Offsets), e.at(s.Sources)})
 
-	first := Grouped{Bank: e.GateUp, Y: e.at(s.Activations), X: e.X, Offsets: e.at(s.Offsets), Sources: e.at(s.Sources), Rows: pairs}
+	first := Grouped{Bank: e.GateUp, Y: e.at(s.Activations), X: e.X, Offsets: e.at(s.Offsets), Sources: e.at(s.Sources), Rows: pairs, Feeds: e.Multiply == nil}
 	second := Grouped{Bank: e.Down, Y: e.at(s.Results), X: first.Y, Offsets: first.Offsets, Rows: pairs}
 	if orders := e.GateUp.W.Order; orders != 0 {
 		first.X, first.Sources = second.Y, 0

@@ -1,0 +1,1 @@
+../../../../quant/fixtures/testdata/routing.py
