@@ -1,6 +1,7 @@
 package quant
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"io/fs"
@@ -22,6 +23,7 @@ type fixture struct {
 	// products holds, for each packed module, the library's weights times a vector.
 	products map[string][]float32
 	cols     func(module string) int
+	experts  int
 }
 
 func entriesOf(file []byte) entries {
@@ -40,18 +42,19 @@ func readFixture(name string) fixture {
 		Inner   int `json:"intermediate_size"`
 		Heads   int `json:"num_attention_heads"`
 		HeadDim int `json:"head_dim"`
+		Experts int `json:"num_local_experts"`
 	}
 	path := filepath.Join(f.dir, "config.json")
 	must(0, ReadJSON(path, &config))
-	f.format = must(config.Detect(path))
+	f.format, f.experts = must(config.Detect(path)), config.Experts
 	f.file = must(os.ReadFile(must(filepath.Glob(f.dir + "/*model*.safetensors"))[0]))
 	for module, e := range entriesOf(must(os.ReadFile(f.dir + "/products.safetensors"))) {
 		f.products[module] = make([]float32, e.shape[0])
 		F32.Decode(f.products[module], e.data)
 	}
 	f.cols = func(module string) int {
-		switch filepath.Ext(module) {
-		case ".down_proj":
+		switch filepath.Ext(cmp.Or(stackOf(module), module)) {
+		case ".down_proj", ".w2":
 			return config.Inner
 		case ".o_proj":
 			return config.Heads * config.HeadDim
@@ -76,7 +79,18 @@ func eachFixture(t *testing.T, test func(*testing.T, fixture)) {
 
 func (f fixture) modules() []string { return slices.Sorted(maps.Keys(f.products)) }
 
+// stackOf returns the stack that a module is one matrix of, or "".
+func stackOf(module string) string {
+	if stack, found := strings.CutSuffix(strings.TrimRight(module, "0123456789"), "."); found {
+		return stack
+	}
+	return ""
+}
+
 func (f fixture) matrix(source Source, module string) (Matrix, error) {
+	if _, err := source.Unstack(stackOf(module), f.experts); err != nil {
+		return nil, err
+	}
 	return source.Matrix(module, len(f.products[module]), f.cols(module))
 }
 
@@ -146,6 +160,9 @@ func TestHeadersAloneAndRandomWeightsGiveTheSameLayouts(t *testing.T) {
 func TestEveryTensorIsCheckedFromItsHeader(t *testing.T) {
 	eachFixture(t, func(t *testing.T, f fixture) {
 		module, all := f.modules()[len(f.products)-1], entriesOf(f.file)
+		if stackOf(module) != "" {
+			t.Skip("package model checks stacks")
+		}
 		maps.DeleteFunc(all, func(name string, _ entry) bool { return !strings.HasPrefix(name, module+".") })
 		m := must(f.matrix(must(openFileOf(t, f.format, all.encode(), false)), module))
 		for _, read := range m.(*packed).tensors {

@@ -41,7 +41,11 @@ func (s shape) inPlaceOf(other shape) string {
 // check refuses a shape that leaves a rank with nothing to do.
 func (s shape) check(whole *op.Program) error {
 	if most := whole.MostRanks(); s.width > most {
-		return refuse("--tensor-parallel-size", s.width, "is more than the %d that this model allows, as each rank needs an attention head", most)
+		need := "an attention head"
+		if slices.ContainsFunc(whole.Ops, func(o op.Op) bool { _, ok := o.(op.Experts); return ok }) {
+			need += " and a whole group of every expert's weights"
+		}
+		return refuse("--tensor-parallel-size", s.width, "is more than the %d that this model allows, as each rank needs %s", most, need)
 	}
 	if layers := whole.Layers(); s.stages > layers {
 		return refuse("--pipeline-parallel-size", s.stages, "is more than the model's %s, and each stage needs one", english.Plural(layers, "layer", ""))

@@ -99,6 +99,9 @@ func (c Config) opensOnImage(t *testing.T) {
 	room, all := size{context: length, slots: 1, stepTokens: length, cacheTokens: length}, layers()
 	for name, prepare := range map[string]func(*testing.T) load{
 		"checkpoint": func(t *testing.T) load { return c.prepareStack(t, all[len(all)-pick(c, 5, 1):], room, nil) },
+		"experts": func(t *testing.T) load {
+			return c.prepareShaped(t, stackOf("one-order"), stackShape{inner: 32, heads: 2, kvHeads: 2, experts: true}, room, nil)
+		},
 		"at-load": func(t *testing.T) load {
 			c := c.withCache(quant.E4M3)
 			c.Options.Quantization = string(quant.SchemeInt4)
@@ -150,6 +153,8 @@ func makeUnreadable(program *op.Program) {
 			spoil(o.Norm.Scale.Parts)
 		case op.Linear:
 			spoil(o.Weight.Parts, o.Weight.Exact)
+		case op.Experts:
+			spoil(o.Router.Parts, o.GateUp.Parts, o.GateUp.Exact, o.Down.Parts, o.Down.Exact)
 		}
 	}
 }

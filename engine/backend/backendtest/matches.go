@@ -23,7 +23,7 @@ const (
 	worstAllowance = 4
 )
 
-var quickCases = []string{"llama3-odd", "qwen2-mixed", "qwen3", "phi4-mini-partial", "huge-residual-fp16", "qwen3.5-multimodal-yarn"}
+var quickCases = []string{"llama3-odd", "qwen2-mixed", "qwen3", "phi4-mini-partial", "huge-residual-fp16", "qwen3-moe", "gpt-oss", "qwen3.5-multimodal-yarn"}
 
 func (c Config) matchesTransformers(t *testing.T) {
 	entries, err := testdata.ReadDir("testdata/cases")

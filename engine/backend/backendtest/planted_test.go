@@ -25,6 +25,16 @@ func inAttention(change func(*op.Attend)) func(op.Op) op.Op {
 	}
 }
 
+func inMixture(change func(*op.Mixture)) func(op.Op) op.Op {
+	return func(o op.Op) op.Op {
+		if experts, ok := o.(op.Experts); ok {
+			change(&experts.Mixture)
+			return experts
+		}
+		return o
+	}
+}
+
 func unscaled(theta float64) func(op.Op) op.Op {
 	return inAttention(func(a *op.Attend) {
 		a.RoPE.InvFreq = make([]float32, a.HeadDim/2)
@@ -78,6 +88,20 @@ func TestFixturesExposePlantedMistakes(t *testing.T) {
 		{"short factors ignored", "phi3-short", unscaled(10000)},
 		{"longrope amplitude ignored", "phi3-short", inAttention(func(a *op.Attend) { a.RoPE.Scale = 1 })},
 		{"amplitude on the pairs that stay still", "phi4-mini-partial", inAttention(func(a *op.Attend) { a.QNorm, a.KNorm = nil, nil })},
+		{"one expert too few", "qwen3-moe", inMixture(func(m *op.Mixture) { m.Top-- })},
+		{"one expert too many", "qwen3-moe", inMixture(func(m *op.Mixture) { m.Top++ })},
+		{"weights not normalised", "mixtral", inMixture(func(m *op.Mixture) { m.Normalise = false })},
+		{"weights normalised", "qwen3-moe-stacked-partly-dense", inMixture(func(m *op.Mixture) { m.Normalise = true })},
+		{"one expert's gate and up swapped", "mixtral", inMixture(func(m *op.Mixture) { slices.Reverse(m.GateUp.Parts[8:]) })},
+		{"two experts' downs swapped", "qwen3-moe", inMixture(func(m *op.Mixture) { slices.Reverse(m.Down.Parts[10:]) })},
+		{"no router bias", "gpt-oss", inMixture(func(m *op.Mixture) { m.Router.Bias = nil })},
+		{"no bias on an expert's gate and up", "gpt-oss", inMixture(func(m *op.Mixture) { m.GateUp.Bias = nil })},
+		{"no bias on an expert's down", "gpt-oss", inMixture(func(m *op.Mixture) { m.Down.Bias = nil })},
+		{"no clamp", "gpt-oss", inMixture(func(m *op.Mixture) { m.Gate.Limit = 7 })},
+		{"SiLU's slope", "gpt-oss", inMixture(func(m *op.Mixture) { m.Gate.Slope = 1 })},
+		{"up not shifted", "gpt-oss", inMixture(func(m *op.Mixture) { m.Gate.Shift = 0 })},
+		{"no sinks", "gpt-oss", inAttention(func(a *op.Attend) { a.Sinks = nil })},
+		{"window on every layer", "gpt-oss", inAttention(func(a *op.Attend) { a.Window = 21 })},
 		{"wrong base", "qwen3", unscaled(500000)},
 		{"no QKV bias", "qwen2-mixed", withoutBias(op.CutHeads)},
 		{"no gate and up bias", "llama-linear-biases-fp32", withoutBias(op.CutRows)},

@@ -42,6 +42,7 @@ func RunSplits(t *testing.T, c Config) {
 	t.Run("Layouts", c.layoutsSplit)
 	t.Run("ThreeGroupsOverTwoRanks", c.threeGroupsOverTwoRanks)
 	t.Run("Families", c.familiesSplit)
+	t.Run("Experts", c.expertsSplit)
 	t.Run("Formats", c.formatsSplit)
 	t.Run("AtLoad", c.lossesSplit)
 	if !c.SkipLong {
@@ -149,6 +150,7 @@ func (c Config) familiesSplit(t *testing.T) {
 		{"llama3-odd", split{7, 2}}, {"llama-linear-biases-fp32", split{3, 1}}, {"qwen2-yarn", split{4, 1}},
 		{"qwen3", split{2, 2}}, {"qwen2-mixed", split{1, 2}}, {"qwen3-yarn-layer-types", split{2, 1}},
 		{"qwen3.5", split{2, 3}}, {"qwen3.5-multimodal-yarn", split{4, 1}}, {"qwen3.5-moe", split{2, 1}}, {"qwen3.5-moe-wide-shared", split{2, 2}},
+		{"mixtral", split{4, 1}}, {"qwen3-moe", split{3, 2}}, {"qwen3-moe-stacked-partly-dense", split{2, 3}}, {"gpt-oss", split{4, 1}},
 		{"phi3-long-window", split{2, 1}}, {"phi4-mini-partial", split{2, 2}},
 	}
 	if c.SkipLong {
@@ -174,10 +176,15 @@ func (c Config) formatsSplit(t *testing.T) {
 		must(t, err)
 		var config struct {
 			Heads int `json:"num_attention_heads"`
+			Top   int `json:"num_experts_per_tok"`
 		}
 		text, err := fs.ReadFile(files, "config.json")
 		must(t, errors.Join(err, json.Unmarshal(text, &config)))
-		for _, by := range thinned(c, slices.Compact([]split{{2, 1}, {min(3+i%2, config.Heads), 1}}), 0) {
+		most := config.Heads
+		if config.Top > 0 {
+			most = 3 // an expert's groups
+		}
+		for _, by := range thinned(c, slices.Compact([]split{{2, 1}, {min(3+i%2, most), 1}}), 0) {
 			quick := c.splitBy(by)
 			quick.SkipLong = true
 			t.Run(entry.Name()+"/"+by.name(), func(t *testing.T) { quick.formatMatches(t, files, "") })

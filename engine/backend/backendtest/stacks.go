@@ -66,7 +66,10 @@ const (
 		"num_attention_heads":%d,"num_key_value_heads":%d,"head_dim":32,"use_sliding_window":true,"sliding_window":37,"max_window_layers":%d}`
 )
 
-type stackShape struct{ inner, heads, kvHeads int }
+type stackShape struct {
+	inner, heads, kvHeads int
+	experts               bool
+}
 
 func (c Config) prepareStack(t *testing.T, s stack, room size, weights map[*layer][]quant.Matrix) load {
 	return c.prepareShaped(t, s, stackShape{inner: 256, heads: 4, kvHeads: 2}, room, weights)
@@ -74,7 +77,7 @@ func (c Config) prepareStack(t *testing.T, s stack, room size, weights map[*laye
 
 func (c Config) prepareShaped(t *testing.T, s stack, shape stackShape, room size, weights map[*layer][]quant.Matrix) load {
 	dir := t.TempDir()
-	config := fmt.Appendf(nil, stackConfig, stackVocab, shape.inner, len(s), shape.heads, shape.kvHeads, max(1, len(s)-1))
+	config := fmt.Appendf(nil, choose(shape.experts, expertStackConfig, stackConfig), stackVocab, shape.inner, len(s), shape.heads, shape.kvHeads, max(1, len(s)-1))
 	must(t, os.WriteFile(filepath.Join(dir, "config.json"), config, 0o600))
 	l := c.prepare(t, dir, model.Options{RandomWeights: true}, room)
 	s.fill(l.program, weights)
@@ -97,6 +100,9 @@ func (s stack) fill(program *op.Program, made map[*layer][]quant.Matrix) {
 			v.Parts = []quant.Matrix{computed(1, v.Len, func(_, col int) float32 {
 				return (0.6 + float32(hash(col))/(1<<32)) * (float32(hash(col)&2) - 1)
 			})}
+		case op.Experts: // in place of gate, up and down
+			s[parts/partsOfALayer].fillMixture(o.Mixture)
+			parts += 3
 		case op.Linear:
 			m := o.Weight
 			for i, part := range m.Parts {

@@ -58,6 +58,7 @@ func Run(t *testing.T, c Config) {
 		{"CacheScalesAreApplied", c.cacheScalesAreApplied},
 		{"EveryKernelSizeMultipliesAsDecoded", c.multipliesAsDecoded},
 		{"EverythingCombines", c.everythingCombines},
+		{"ExpertsCombine", c.expertsCombine},
 		{"RunsExactlyWhatItQuantised", c.runsExactly},
 		{"OpensOnAnImage", c.opensOnImage},
 		{"ReadsOnlyItsOwnPages", c.readsOnlyItsOwnPages},

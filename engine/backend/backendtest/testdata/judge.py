@@ -22,6 +22,7 @@ from typing import Any
 import torch
 import transformers
 from cases import SMALL, WIDE, Case, Config
+from routing import decisive_tokens
 from safetensors.torch import load_file, save_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -102,32 +103,6 @@ def unstacked(shapes: dict[str, list[int]], case: Case) -> dict[str, list[int]]:
             continue
         stored |= {f"{experts}.{e}.{p}.weight": [shape[1] // len(parts), shape[2]] for e in range(shape[0]) for p in parts}
     return stored
-
-
-def decisive_tokens(model: Any, tokens: list[int], margin: float = 0.2) -> list[int]:
-    """Changes tokens until no router has a close race, which any rounding could decide either way.
-
-    The margin is in deviations of a router's scores. Races in the judge's own bfloat16 run would also loosen its bounds.
-    """
-    close = torch.zeros(len(tokens), dtype=torch.bool, device=DEVICE)
-
-    def watch(router: Any, _inputs: Any, outputs: Any) -> None:
-        ranked = outputs[0].sort(descending=True).values
-        close.logical_or_(ranked[:, router.top_k - 1] - ranked[:, router.top_k] < margin * ranked.std())
-
-    routers = [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
-    hooks = [router.register_forward_hook(watch) for router in routers]
-    tokens = tokens.copy()
-    for _ in range(50 * len(tokens) if routers else 0):
-        close.zero_()
-        model(torch.tensor([tokens], device=DEVICE))
-        if not close.any():
-            break
-        for position in close.nonzero().flatten().tolist():
-            tokens[position] = (tokens[position] + 1) % (model.config.vocab_size - 1)
-    for hook in hooks:
-        hook.remove()
-    return tokens
 
 
 def cook(tensor: dict[str, Any], dtype: str) -> torch.Tensor:
