@@ -8,6 +8,7 @@ import (
 	"github.com/llmd/llmd/engine/step"
 	"github.com/llmd/llmd/kernels/cores"
 	"github.com/llmd/llmd/kernels/tiles"
+	"github.com/llmd/llmd/quant"
 )
 
 const (
@@ -32,8 +33,9 @@ type CPUArena struct {
 	Angles map[*op.RoPE]Region
 	// Partials holds attention over each block of a context that threads share out.
 	Partials Region
-	// Staging holds the inputs of one packed product, or some rows of an exact matrix.
-	Staging Region
+	// Staging holds the inputs of one product, and Exact some rows of an exact matrix.
+	Staging, Exact Region
+	Experts        CPUExperts
 	// Exchange holds what other ranks send in one collective.
 	Exchange Region
 	// Scratch has an equal part for each thread.
@@ -84,7 +86,9 @@ func PlaceCPUArena(program *op.Program, p *Plan) (CPUArena, error) {
 	const blockPositions = 64
 	a.Partials = take((p.MaxModelLen+blockPositions-1)/blockPositions, partialBytes)
 
-	a.Staging = take(1, cpuStagingBytes(program, p))
+	staging, exact := cpuStagingBytes(program, p)
+	a.Staging, a.Exact = take(1, staging), take(1, exact)
+	a.Experts = placeCPUExperts(program.Ops, p.MaxStepTokens, p.DType, take)
 	a.Exchange = take(1, cpuExchangeBytes(program, p))
 
 	// A thread holds a panel of weights, a tile of attention or two rows of logits.
@@ -97,24 +101,33 @@ func PlaceCPUArena(program *op.Program, p *Plan) (CPUArena, error) {
 	return a, nil
 }
 
-func cpuStagingBytes(program *op.Program, p *Plan) (bytes int64) {
+func cpuStagingBytes(program *op.Program, p *Plan) (staging, exact int64) {
 	for _, o := range program.Ops {
-		linear, ok := o.(op.Linear)
-		if !ok {
-			continue
-		}
-		w := linear.Weight
-		for _, part := range w.Parts {
-			if l := part.Layout(); !l.Code.Dense() {
-				bytes = max(bytes, int64(p.Rows(linear.In))*int64(tiles.InputBytes(l, w.Cols)))
-			}
-		}
-		if w.Exact != nil {
-			row := int64(w.Cols * p.DType.Size())
-			bytes = max(bytes, row, min(cpuExactBytes, int64(w.Rows)*row))
+		if linear, ok := o.(op.Linear); ok {
+			staging = max(staging, int64(p.Rows(linear.In))*cpuInputBytes(linear.Weight))
+			exact = max(exact, cpuExactRoom(linear.Weight, p.DType))
 		}
 	}
+	return staging, exact
+}
+
+// cpuInputBytes returns the room for one row of a product's prepared inputs.
+func cpuInputBytes(w *op.Matrix) (bytes int64) {
+	for _, part := range w.Parts {
+		bytes = max(bytes, int64(tiles.InputBytes(part.Layout(), w.Cols)))
+	}
+	if w.Exact != nil {
+		bytes = max(bytes, int64(tiles.InputBytes(quant.Layout{Code: quant.BF16}, w.Cols)))
+	}
 	return bytes
+}
+
+func cpuExactRoom(w *op.Matrix, dtype quant.DType) int64 {
+	if w.Exact == nil {
+		return 0
+	}
+	row := int64(w.Cols * dtype.Size())
+	return max(row, min(cpuExactBytes, int64(w.Rows)*row))
 }
 
 func cpuExchangeBytes(program *op.Program, p *Plan) (bytes int64) {

@@ -44,8 +44,10 @@ INLINE void merge_partial(float *into, float *from, int dim) {
   terms[1] = more[1] * new[0] + terms[1] * old[0];
 }
 
-static void finish_partial(float *out, float *partial, int dim) {
-  float inverse = 1 / terms_of(partial, dim)[1];
+static void finish_partial(const attend_op *a, int64_t row, int head, float *partial) {
+  int dim = a->dim;
+  float *out = a->out + (row * a->heads + head) * dim, *terms = terms_of(partial, dim);
+  float inverse = 1 / (terms[1] + (a->sinks ? expf(a->sinks[head] - terms[0]) : 0));
   for (int i = 0; i < dim; i += LANES) store_upto(out + i, load(partial + i) * inverse, dim - i);
 }
 
@@ -241,10 +243,8 @@ static void attend_queries(const op *o, const run *r, int kv_head, int first, in
     }
   }
 
-  for (int q = 0; q < count && r->parts == 1; q++) {
-    int64_t row = r->row + (first + q) / group;
-    finish_partial(a->out + (row * a->heads + kv_head * group + (first + q) % group) * dim, merged + q * stride, dim);
-  }
+  for (int q = 0; q < count && r->parts == 1; q++)
+    finish_partial(a, r->row + (first + q) / group, kv_head * group + (first + q) % group, merged + q * stride);
 }
 
 static int count_attend(const op *o, int threads) { return o->batch->run_count * o->as.attend.kv_heads; }
@@ -273,5 +273,5 @@ static void run_merge(const op *o, int task, worker *self) {
   clear_partial(self->scratch, a->dim);
   for (int nth = 0; nth < blocks.end - blocks.first; nth++)
     merge_partial(self->scratch, shared_partial(a, r, nth, head), a->dim);
-  finish_partial(a->out + ((int64_t)r->row * a->heads + head) * a->dim, self->scratch, a->dim);
+  finish_partial(a, r->row, head, self->scratch);
 }

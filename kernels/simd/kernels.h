@@ -1,6 +1,7 @@
 // Compiles every kernel for the instruction set of the file that includes this.
 #include "attend.h"
 #include "delta.h"
+#include "experts.h"
 #include "linear.h"
 #include "lookup.h"
 #include "packed.h"
@@ -16,6 +17,9 @@ kernel KERNELS[OP_KINDS] = {
     [ANGLES] = {count_rowwise, run_angles},   [APPEND] = {count_append, run_append},
     [ATTEND] = {count_attend, run_attend},    [MERGE] = {count_merge, run_merge},
     [SAMPLE] = {count_sample, run_sample},    [READ] = {count_read, run_read},
-    [LOOKUP] = {count_rowwise, run_lookup},
     [DELTA] = {count_delta, run_delta},       [SIGMOID_GATE] = {count_rowwise, run_sigmoid_gate},
+    [LOOKUP] = {count_rowwise, run_lookup},   [SPLIT] = {count_none},
+    [ROUTE] = {count_rowwise, run_route},     [SORT] = {count_sort, run_sort},
+    [SCATTER] = {count_rowwise, run_scatter}, [GROUPED] = {count_grouped, run_grouped},
+    [COMBINE] = {count_rowwise, run_combine},
 };

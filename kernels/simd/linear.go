@@ -50,9 +50,10 @@ type Linear struct {
 	// With a Norm, the input is that norm of Unnormed, and In is only scratch.
 	Norm     Norm
 	Unnormed Rows
-	// Gated, if it has data, receives SwiGLU of Out.
+	// Gated, if it has data, receives Gate's activation of Out.
 	Gated Rows
-	// Prepared is scratch for packed parts: [tiles.InputBytes] for each row.
+	Gate  Gate
+	// Prepared is scratch: the most [tiles.InputBytes] of any part, for each row.
 	Prepared []byte
 }
 
@@ -80,7 +81,7 @@ func (p *Program) Linear(l Linear) {
 		l.First += rows
 	}
 	if gated.Data != nil && l.Gated.Data == nil {
-		p.SwiGLU(gated, l.Out)
+		p.Gate(gated, l.Out, l.Gate)
 	}
 }
 
@@ -104,7 +105,8 @@ func (p *Program) denseLinear(l Linear) {
 	p.rows(l.Out, l.Out.Width)
 	args := C.linear_op{
 		out: address[C.float](l.Out.Data[l.First:]), width: C.int(l.Out.Width), in: p.rows(l.In, w.Cols), weight: w.dense(),
-		accumulate: C.bool(l.Accumulate), gated: p.gated(l),
+		accumulate: C.bool(l.Accumulate), gated: p.gated(l), gate: l.Gate.c(),
+		prepared: atLeast[C.char](l.Prepared, p.mostRows(l.In)*tiles.InputBytes(w.Layout, w.Cols)),
 	}
 	if l.Bias != nil {
 		args.bias = optional(l.Bias[l.First:], w.Rows)
@@ -116,6 +118,7 @@ func (p *Program) denseLinear(l Linear) {
 	if args.gated != nil {
 		w.Rows /= 2
 	}
+	record(p, C.SPLIT, l.Out.Sampled, args)
 	p.firstRead[len(p.ops)] = w.bytes()
 	record(p, C.LINEAR, l.Out.Sampled, args)
 }
@@ -127,7 +130,7 @@ func (p *Program) packedLinear(l Linear) {
 	}
 	args := packedFormat(w.Layout, w.Cols)
 	args.out, args.width, args.gated = p.rows(l.Out, l.Out.Width), C.int(l.Out.Width), p.gated(l)
-	args.bias, args.accumulate = optional(l.Bias, l.Out.Width), C.bool(l.Accumulate)
+	args.bias, args.accumulate, args.gate = optional(l.Bias, l.Out.Width), C.bool(l.Accumulate), l.Gate.c()
 	args.in, args.norm = p.rows(in, w.Cols), l.Norm.c(w.Cols)
 	args.prepared = atLeast[C.char](l.Prepared, p.mostRows(in)*int(args.input_bytes))
 	if w.Order != nil {

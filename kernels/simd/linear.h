@@ -152,7 +152,7 @@ static void multiply_patch(const op *o, const float *in, patch p, worker *self) 
 // With SwiGLU, a task takes the same rows of the gate and of the up projection.
 INLINE grid linear_grid(const op *o) {
   const linear_op *l = &o->as.linear;
-  return (grid){o->rows, TILE_TOKENS, l->gated ? l->weight.rows / 2 : l->weight.rows, TILE_ROWS, PANEL_ROWS};
+  return (grid){o->rows, TILE_TOKENS, l->gated ? l->weight.rows / 2 : l->weight.rows, TILE_ROWS, PANEL_ROWS, PANEL_TOKENS};
 }
 
 static int count_linear(const op *o, int threads) {
@@ -173,5 +173,5 @@ static void run_linear(const op *o, int task, worker *self) {
   multiply_patch(o, in, p, self);
   if (!l->gated) return;
   multiply_patch(o, in, (patch){p.token, p.tokens, width + p.row, p.rows}, self);
-  gate_patch(l->gated, l->out, width, p);
+  gate_patch(l->gated, l->out, width, p, l->gate);
 }

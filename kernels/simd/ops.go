@@ -4,7 +4,9 @@ package simd
 import "C"
 
 import (
+	"cmp"
 	"fmt"
+	"math"
 
 	"github.com/llmd/llmd/quant"
 )
@@ -35,8 +37,24 @@ func (p *Program) norm(out, in Rows, norm Norm, fused bool) {
 }
 
 // SwiGLU takes rows of [gate | up] and writes silu(gate) * up.
-func (p *Program) SwiGLU(out, in Rows) {
-	record(p, C.SWIGLU, out.Sampled, p.rowwise(out, in, 2*out.Width))
+func (p *Program) SwiGLU(out, in Rows) { p.Gate(out, in, Gate{}) }
+
+// Gate is an op.Gate. The zero value is SiLU.
+type Gate struct{ Slope, Cubic, Limit, Shift float32 }
+
+func (g Gate) c() C.gate {
+	g = cmp.Or(g, Gate{Slope: 1, Limit: math.MaxFloat32})
+	if g.Limit == math.MaxFloat32 {
+		g.Limit = float32(math.Inf(1)) // or it would hide an infinity
+	}
+	return C.gate{slope: C.float(g.Slope), cubic: C.float(g.Cubic), limit: C.float(g.Limit), shift: C.float(g.Shift)}
+}
+
+// Gate takes rows of [gate | up] and writes their activation.
+func (p *Program) Gate(out, in Rows, g Gate) {
+	args := p.rowwise(out, in, 2*out.Width)
+	args.gate = g.c()
+	record(p, C.SWIGLU, out.Sampled, args)
 }
 
 // Add adds delta to sum.
@@ -95,6 +113,8 @@ type Attend struct {
 	// Window is the number of positions that a query sees; zero sees them all.
 	Window       int
 	QNorm, KNorm Norm
+	// Sinks, if set, has a score for each head that joins its softmax, and has no value.
+	Sinks []float32
 	// Angles comes from [Program.Angles]. With no data, nothing is rotated.
 	Angles Rows
 	Cache  Cache
@@ -109,7 +129,7 @@ func (p *Program) Attend(a Attend) {
 	}
 	args := C.attend_op{
 		out: p.rows(a.Out, a.Heads*a.HeadDim), qkv: p.rows(a.QKV, (a.Heads+2*a.KVHeads)*a.HeadDim),
-		q_norm: a.QNorm.c(a.HeadDim), k_norm: a.KNorm.c(a.HeadDim),
+		q_norm: a.QNorm.c(a.HeadDim), k_norm: a.KNorm.c(a.HeadDim), sinks: optional(a.Sinks, a.Heads),
 		heads: C.int(a.Heads), kv_heads: C.int(a.KVHeads), dim: C.int(a.HeadDim), window: C.int(min(a.Window, 1<<30)), scale: C.float(a.Scale),
 		cache:      atLeast[C.char](a.Cache.Data, a.Cache.Pages*a.KVHeads*PageBytes(a.HeadDim, a.Cache.DType)),
 		cache_type: dtype(a.Cache.DType), pages: C.int64_t(a.Cache.Pages),

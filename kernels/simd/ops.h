@@ -36,6 +36,11 @@ typedef struct {
   float eps;
 } norm;
 
+// The activation g * sigmoid(slope g + cubic g^3) * (u + shift), with g and |u| capped at limit.
+typedef struct {
+  float slope, cubic, limit, shift;
+} gate;
+
 // A run is a few consecutive tokens of one sequence, or one of several parts of
 // a single token's context.
 typedef struct {
@@ -102,6 +107,7 @@ typedef struct {
   const float *in;
   int width;
   norm norm;
+  gate gate;
   bool fused; // the linear op that follows normalises a few rows by itself
 } rowwise_op;
 
@@ -112,9 +118,11 @@ typedef struct {
   int width; // of out, of which the weight may make only a part
   const float *bias;
   bool accumulate;     // add to what out holds
-  float *gated;        // if set, receives SwiGLU of out
+  float *gated;        // if set, receives the gate's activation of out
+  gate gate;
   const float *before; // if set, in is norm applied to this
   norm norm;
+  char *prepared; // room for in as the tile unit reads it
 } linear_op;
 
 // Some rows of a packed matrix, in tiles.
@@ -129,6 +137,7 @@ typedef struct {
   const float *in, *bias;
   int width, cols; // of out and of in
   bool accumulate;
+  gate gate;
 
   norm norm;
   const int32_t *order; // NULL: the columns are in order
@@ -162,6 +171,7 @@ typedef struct {
   const float *qkv;
   const float *angles; // NULL: no rotation
   norm q_norm, k_norm;
+  const float *sinks; // if set, a score for each head that has no value
   int heads, kv_heads, dim, window;
   float scale;
   char *cache;
@@ -201,10 +211,49 @@ typedef struct {
   int width;
 } sigmoid_gate_op;
 
+// An expert that a row goes through. Its place is a row of the sorted activations.
+typedef struct {
+  int expert;
+  float weight;
+  int place;
+} choice;
+
+// The sorted rows that chose one expert, and their tasks in the current op.
+typedef struct {
+  int expert, first, rows;
+  int first_task, tasks;
+} cohort;
+
+typedef struct {
+  choice *choices; // mixture_op.taken for each row
+  cohort *cohorts;
+  int cohort_count;
+} routing;
+
+typedef struct {
+  float *out;
+  const float *in, *scores, *factors;
+  float *sorted; // the experts' inputs, and later their results
+  routing *routing;
+  int width, count, top;
+  int taken; // top, or one more where the last expert is shared
+  bool normalise;
+} mixture_op;
+
+// A product for each of the experts from first up to end, given as that of the first.
+typedef struct {
+  const struct op *product;
+  const struct kernel *kernels;
+  routing *routing;
+  int first, end;
+  int64_t expert_bytes, input_bytes;
+} grouped_op;
+
 typedef enum {
   EMBED,
   LOOKUP,
   NORM,
+  SPLIT,
   LINEAR,
   PREPARE,
   PACKED,
@@ -215,6 +264,11 @@ typedef enum {
   APPEND,
   ATTEND,
   MERGE,
+  ROUTE,
+  SORT,
+  SCATTER,
+  GROUPED,
+  COMBINE,
   SAMPLE,
   READ,
   DELTA,
@@ -224,10 +278,11 @@ typedef enum {
 
 // An op is one phase of a step: its tasks may run in any order, on any thread,
 // and all of them end before the next op's begin.
-typedef struct {
+typedef struct op {
   op_kind kind;
   bool sampled;    // it has a row for each query, not for each token
   int rows, tasks; // of the step being run
+  int threads;     // for which its tasks were counted
   const batch *batch;
   // The weights that will be read next, for waiting threads to fetch.
   const char *ahead;
@@ -239,6 +294,8 @@ typedef struct {
     packed_op packed;
     angles_op angles;
     attend_op attend;
+    mixture_op mixture;
+    grouped_op grouped;
     sample_op sample;
     read_op read;
     delta_op delta;
@@ -250,12 +307,13 @@ typedef struct {
 typedef struct {
   float *scratch;
   int task_streak; // the tasks of the current op that it has already run
+  const cohort *cohort; // that of its last grouped task
 } worker;
 
-typedef struct {
+typedef struct kernel {
   int (*count)(const op *, int threads);
   void (*run)(const op *, int task, worker *);
 } kernel;
 
 // Each is indexed by op_kind.
-extern kernel llmd_portable[OP_KINDS], llmd_avx2[OP_KINDS], llmd_avx512[OP_KINDS];
+extern kernel llmd_portable[OP_KINDS], llmd_avx2[OP_KINDS], llmd_avx512[OP_KINDS], llmd_amx[OP_KINDS];

@@ -190,26 +190,29 @@ static void multiply_packed(packed_scratch *s, const packed_op *p, const char *i
 // With SwiGLU, a task takes the same tiles of the gate and of the up projection.
 INLINE grid packed_grid(const op *o) {
   const packed_op *p = &o->as.packed;
-  return (grid){o->rows, PACKED_TOKENS, p->gated ? p->tiles / 2 : p->tiles, 1, PANEL_TILES};
+  return (grid){o->rows, PACKED_TOKENS, p->gated ? p->tiles / 2 : p->tiles, 1, PANEL_TILES, PANEL_TOKENS};
 }
 
 static int count_packed(const op *o, int threads) {
   return count_patches(packed_grid(o), o->as.packed.tiles * o->as.packed.tile_bytes, threads);
 }
 
-static void run_packed(const op *o, int task, worker *self) {
+INLINE void run_patch(const op *o, patch at, worker *self, __typeof__(multiply_packed) multiply) {
   const packed_op *p = &o->as.packed;
   packed_scratch *s = (packed_scratch *)self->scratch;
-  patch at = patch_of(packed_grid(o), task, o->tasks);
   const char *inputs = p->prepared + at.token * p->input_bytes;
   if (prepares_alone(o)) {
     for (int row = 0; row < o->rows && self->task_streak == 0; row++)
       prepare_inputs(s->inputs + row * p->input_bytes, p, row);
     inputs = s->inputs;
   }
-  multiply_packed(s, p, inputs, at);
+  multiply(s, p, inputs, at);
   if (!p->gated) return;
-  multiply_packed(s, p, inputs, (patch){at.token, at.tokens, p->tiles / 2 + at.row, at.rows});
+  multiply(s, p, inputs, (patch){at.token, at.tokens, p->tiles / 2 + at.row, at.rows});
   int width = p->width / 2, row = at.row * HEIGHT;
-  gate_patch(p->gated, p->out, width, (patch){at.token, at.tokens, row, min(at.rows * HEIGHT, width - row)});
+  gate_patch(p->gated, p->out, width, (patch){at.token, at.tokens, row, min(at.rows * HEIGHT, width - row)}, p->gate);
+}
+
+static void run_packed(const op *o, int task, worker *self) {
+  run_patch(o, patch_of(packed_grid(o), task, o->tasks), self, multiply_packed);
 }

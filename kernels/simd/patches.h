@@ -17,7 +17,7 @@ typedef struct {
 
 // The whole output, and the multiples at which it may be cut.
 typedef struct {
-  int tokens, tile_tokens, rows, tile_rows, panel_rows;
+  int tokens, tile_tokens, rows, tile_rows, panel_rows, panel_tokens;
 } grid;
 
 INLINE int count_patches(grid g, int64_t weight_bytes, int threads) {
@@ -25,8 +25,8 @@ INLINE int count_patches(grid g, int64_t weight_bytes, int threads) {
   if (g.tokens > MAX_STREAMED) {
     // Fewer tokens a task, if that is what gives every thread several.
     int panels = ceil_div(g.rows, g.panel_rows);
-    int wanted = min(ceil_div(4 * threads, panels), ceil_div(g.tokens, MAX_STREAMED));
-    return panels * max(ceil_div(g.tokens, PANEL_TOKENS), wanted);
+    int wanted = min(ceil_div(2 * threads, panels), ceil_div(g.tokens, MAX_STREAMED));
+    return panels * max(ceil_div(g.tokens, g.panel_tokens), wanted);
   }
   // Equal shares, each cut finely enough that a thread that lags can be helped.
   int each = max(1, (int)sqrt((double)weight_bytes / threads / MIN_TASK_BYTES * 2));
@@ -45,10 +45,10 @@ INLINE patch patch_of(grid g, int task, int tasks) {
                  min(g.panel_rows, g.rows - row)};
 }
 
-// Applies SwiGLU to a patch of the gate, and to the same patch of the up projection.
-static void gate_patch(float *gated, const float *gate_up, int width, patch p) {
+// Activates a patch of the gate with the same patch of the up projection.
+static void gate_patch(float *gated, const float *gate_up, int width, patch p, gate by) {
   for (int64_t token = p.token; token < p.token + p.tokens; token++) {
-    const float *gate = gate_up + 2 * token * width + p.row;
-    swiglu(gated + token * width + p.row, gate, gate + width, p.rows);
+    const float *gates = gate_up + 2 * token * width + p.row;
+    activate(gated + token * width + p.row, gates, gates + width, p.rows, by);
   }
 }

@@ -46,7 +46,7 @@ typedef struct {
 struct pool {
   // A serial number above TASK_MASK, plus the number of tasks: none between steps.
   APART _Atomic uint64_t phase;
-  const op *current; // may be read only while holding a task
+  op *current; // may be read only while holding a task
   _Atomic(const char *) ahead;
   _Atomic int64_t ahead_bytes;
 
@@ -56,7 +56,7 @@ struct pool {
   atomic_bool stopping;
 
   APART const kernel *kernels;
-  const op *end;
+  op *end;
   int threads, started;
   member members[];
 };
@@ -76,8 +76,12 @@ static void relax(void) {
 }
 
 // Starts the first op from `next` on that has tasks, or else ends the step.
-static void announce(pool *p, uint64_t ended, const op *next) {
-  while (next != p->end && next->tasks == 0) next++;
+static void announce(pool *p, uint64_t ended, op *next) {
+  for (; next != p->end; next++) {
+    // Its tasks follow from the routing, which is known only now.
+    if (next->kind == GROUPED) next->tasks = p->kernels[GROUPED].count(next, p->threads);
+    if (next->tasks > 0) break;
+  }
   int tasks = 0;
   if (next != p->end) {
     tasks = next->tasks;
@@ -187,7 +191,8 @@ static void *serve(void *arg) {
 void llmd_pool_run(pool *p, op *ops, int count) {
   for (op *o = ops; o != ops + count; o++) {
     o->rows = o->sampled ? o->batch->query_count : o->batch->rows;
-    o->tasks = p->kernels[o->kind].count(o, p->threads);
+    o->threads = p->threads;
+    if (o->kind != GROUPED) o->tasks = p->kernels[o->kind].count(o, p->threads);
   }
   p->end = ops + count;
   announce(p, atomic_load(&p->phase), ops);

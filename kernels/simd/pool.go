@@ -18,6 +18,7 @@ func ScratchBytes(vocab int) int {
 // One goroutine at a time may use it, and that goroutine is one of the threads.
 type Pool struct {
 	c           *C.pool
+	kernels     *C.kernel
 	threads     int
 	scratchEach int
 }
@@ -32,7 +33,7 @@ func NewPool(isa ISA, threads int, scratch []byte) (*Pool, error) {
 	if c == nil {
 		return nil, fmt.Errorf("starting %d threads: %w; set LLMD_CPU_THREADS to fewer", threads, err)
 	}
-	return &Pool{c: c, threads: threads, scratchEach: each}, nil
+	return &Pool{c: c, kernels: isa.kernels, threads: threads, scratchEach: each}, nil
 }
 
 // Close ends the threads.

@@ -29,6 +29,7 @@ type Program struct {
 	firstRead map[int][]byte
 	// The least that any layer has: kv heads, and room for blocks of partial results.
 	kvHeads, partialBlocks int
+	routings               map[[2]int]*C.routing
 
 	allocations       []unsafe.Pointer
 	batch             *C.batch
@@ -52,7 +53,7 @@ func (p *Program) Call(do func(*Batch)) { p.calls = append(p.calls, call{len(p.o
 // NewProgram returns an empty program for batches of up to that many rows and queries.
 func NewProgram(pool *Pool, maxRows, maxQueries int) *Program {
 	p := &Program{pool: pool, maxRows: maxRows, maxQueries: maxQueries, kvHeads: math.MaxInt32, partialBlocks: math.MaxInt32}
-	p.firstRead = map[int][]byte{}
+	p.firstRead, p.routings = map[int][]byte{}, map[[2]int]*C.routing{}
 	p.tokens, p.positions = allocate[int32](p, maxRows), allocate[int32](p, maxRows)
 	p.runs, p.splits = allocate[C.run](p, maxRows+tasksPerThread*pool.threads), allocate[C.run](p, maxRows)
 	p.queries, p.results = allocate[C.query](p, maxQueries), allocate[Result](p, maxQueries)

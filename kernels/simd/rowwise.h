@@ -34,11 +34,16 @@ static void normalise(float *out, const float *in, int n, norm by) {
   scale_by(out, in, n, inverse_rms(in, n, by.eps), by.scale);
 }
 
-static void swiglu(float *out, const float *gate, const float *up, int n) {
+static void activate(float *out, const float *gates, const float *ups, int n, gate by) {
   for (int i = 0; i < n; i += LANES) {
-    vec g = load_upto(gate + i, n - i);
-    store_upto(out + i, g / (1.0f + exponential(-g)) * load_upto(up + i, n - i), n - i);
+    vec g = smaller(splat(by.limit), load_upto(gates + i, n - i));
+    vec u = larger(splat(-by.limit), smaller(splat(by.limit), load_upto(ups + i, n - i)));
+    store_upto(out + i, g / (1.0f + exponential(-g * (by.slope + by.cubic * g * g))) * (u + by.shift), n - i);
   }
+}
+
+INLINE void swiglu(float *out, const float *gates, const float *ups, int n) {
+  activate(out, gates, ups, n, (gate){.slope = 1, .limit = INFINITY});
 }
 
 static void add_to(float *out, const float *in, int n) {
@@ -48,6 +53,7 @@ static void add_to(float *out, const float *in, int n) {
 // For a few rows, every thread normalising them anew costs less than a barrier.
 INLINE bool norm_is_fused(int rows, int width) { return rows <= 4 && rows * width * sizeof(float) <= MIN_SCRATCH; }
 
+static int count_none(const op *o, int threads) { return 0; }
 static int count_rowwise(const op *o, int threads) { return min(o->rows, 2 * threads); }
 
 static int count_norm(const op *o, int threads) {
@@ -78,7 +84,7 @@ static void run_norm(const op *o, int task, worker *self) {
 static void run_swiglu(const op *o, int task, worker *self) {
   const rowwise_op *r = &o->as.rowwise;
   FOR_ROWS (row)
-    swiglu(r->out + row * r->width, r->in + 2 * row * r->width, r->in + (2 * row + 1) * r->width, r->width);
+    activate(r->out + row * r->width, r->in + 2 * row * r->width, r->in + (2 * row + 1) * r->width, r->width, r->gate);
 }
 
 static void run_add(const op *o, int task, worker *self) {

@@ -113,8 +113,9 @@ INLINE void load_scaling(int vectors, vec *scales, vec *zeros, const cursor *c, 
 }
 
 // Unpacks the cursor's next columns. Each block becomes a step of scales, a step of
-// zero points and the steps of its codes.
-INLINE void unpack_as(code_type code, char *out, cursor *from, const packed_op *p, int cols) {
+// zero points and the steps of its codes. With `apart`, an operand keeps only its
+// low byte, and a copy that far on has that in its high one.
+INLINE void unpack_as(code_type code, char *out, int apart, cursor *from, const packed_op *p, int cols) {
   lookup_table table = make_table(p->table);
   cursor c = *from;
   for (int col = 0; col < cols; col += p->block) {
@@ -126,7 +127,11 @@ INLINE void unpack_as(code_type code, char *out, cursor *from, const packed_op *
         UNROLL for (int step = 0; step < steps_in(is_paired(code), UNIT); step++) {
           vec operands[2];
           load_operands(code, operands, c.unit, row, step, &table);
-          UNROLL for (int v = 0; v < 2; v++) ((vec *)(out + step * STEP_BYTES + 4 * row))[v] = operands[v];
+          UNROLL for (int v = 0; v < 2; v++) {
+            halves *to = (halves *)(out + step * STEP_BYTES + 4 * row) + v, operand = (halves)operands[v];
+            *to = apart && code == TABLE_CODE ? operand & 0xff : operand;
+            if (apart) to[apart / sizeof *to] = operand << 8;
+          }
         }
       }
       out += steps_in(is_paired(code), UNIT) * STEP_BYTES;
@@ -137,5 +142,5 @@ INLINE void unpack_as(code_type code, char *out, cursor *from, const packed_op *
 }
 
 OUTLINE void unpack(char *out, cursor *from, const packed_op *p, int cols) {
-  FOR_CODE(p->code, unpack_as, out, from, p, cols);
+  FOR_CODE(p->code, unpack_as, out, 0, from, p, cols);
 }

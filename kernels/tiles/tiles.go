@@ -49,8 +49,12 @@ func Block(l quant.Layout) int {
 }
 
 // InputBytes returns the size of one token's inputs, once prepared for a matrix in
-// this layout: int16s with a scale and a sum for each block, or else float32s.
+// this layout: int16s with a scale and a sum for each block, or else float32s. For a
+// dense matrix AMX takes each input as three bfloat16s.
 func InputBytes(l quant.Layout, cols int) int {
+	if l.Code.Dense() {
+		return 6 * cols
+	}
 	bytes := 4 * Unit * ceilDiv(cols, Unit)
 	if Paired(l.Code) {
 		bytes = bytes/2 + 8*ceilDiv(cols, Block(l))

@@ -19,6 +19,7 @@ type attention struct {
 	dtype   quant.DType
 	// keyScales and valueScales are a checkpoint's.
 	keyScales, valueScales []float32
+	sinks                  []float32
 	// firstPage is the number of untouched pages before the sequence's own.
 	firstPage int
 }
@@ -50,6 +51,9 @@ func (a attention) run(r rig, pool *simd.Pool, qkv []float32, chunk int) (out []
 		Out: r.blank(chunk, a.heads*a.dim), QKV: r.blank(chunk, a.width()), Cache: cache,
 		Heads: a.heads, KVHeads: a.kvHeads, HeadDim: a.dim, Scale: settings.Scale, Window: a.window,
 		Partials: r.blank(a.length/64+1, a.heads*((a.dim+15)/16+1)*16).Data,
+	}
+	if a.sinks != nil {
+		layer.Sinks = held(r, a.sinks)
 	}
 	p := r.program(pool, chunk, 0)
 	if a.rotated {
@@ -104,7 +108,7 @@ func (a attention) want(qkv []float32) (out []float32) {
 			qk = ref.RoPE(ref.RMSNorm(qk, scale, 1e-6), pos, settings.RoPE)
 		}
 		keys, values = append(keys, a.cached(qk[a.heads*a.dim:], a.keyScales)...), append(values, a.cached(v, a.valueScales)...)
-		out = append(out, ref.Attention(qk[:a.heads*a.dim], keys, values, settings)...)
+		out = append(out, ref.AttentionWithSinks(qk[:a.heads*a.dim], keys, values, a.sinks, settings)...)
 	}
 	return out
 }
@@ -122,6 +126,7 @@ func TestAttend(t *testing.T) {
 			{heads: 2, kvHeads: 1, dim: 16, length: 70, window: 1},
 			{heads: 3, kvHeads: 1, dim: 24, length: 150, window: 17},
 			{heads: 2, kvHeads: 1, dim: 32, length: 333, window: 130},
+			{heads: 4, kvHeads: 2, dim: 16, length: 140, sinks: []float32{3, -200, 0.5, 200}},
 		} {
 			qkv := r.normal(a.length*a.width(), 1.5)
 			for _, a.dtype = range cacheTypes {

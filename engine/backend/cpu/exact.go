@@ -54,13 +54,20 @@ func (d *device) checkExact() error {
 // streams reports whether a product's weights must come from the checkpoint again.
 func (l *lowering) streams(o op.Linear) bool { return l.exact && o.Weight.Exact != nil }
 
-// exactLinear reads as many rows as the staging area holds, runs their product,
-// and goes on to the next rows.
 func (l *lowering) exactLinear(o op.Linear) error {
-	staging, layout := region[byte](l.device, l.layout.Staging), quant.Layout{Code: l.plan.DType}
-	rowBytes := int(layout.Bytes(1, o.Weight.Cols))
-	pieces := plan.PlaceExact(o.Weight, l.plan.DType).Pieces(max(rowBytes, min(pieceBytes, len(staging))))
-	l.program.Flush(&l.batch) // a packed product among them needs the staging area
+	return l.streamExact(o.Weight, l.layout.Exact, func(rows simd.Matrix, first int) {
+		product := l.product(o, []simd.Matrix{rows})
+		product.First = first
+		l.program.Linear(product)
+	})
+}
+
+// streamExact reads as many of w's exact rows as there is room for, runs the
+// product that is recorded for them, and goes on to the next rows.
+func (l *lowering) streamExact(w *op.Matrix, room plan.Region, record func(rows simd.Matrix, first int)) error {
+	staging, layout := region[byte](l.device, room), quant.Layout{Code: l.plan.DType}
+	rowBytes := int(layout.Bytes(1, w.Cols))
+	pieces := plan.PlaceExact(w, l.plan.DType).Pieces(max(rowBytes, min(pieceBytes, len(staging))))
 	for len(pieces) > 0 {
 		start, n, bytes := pieces[0].Offset, 0, 0
 		for ; n < len(pieces) && bytes+pieces[n].Bytes <= len(staging); n++ {
@@ -71,9 +78,7 @@ func (l *lowering) exactLinear(o op.Linear) error {
 		}); err != nil {
 			return err
 		}
-		product := l.product(o, []simd.Matrix{{Data: staging, Layout: layout, Rows: bytes / rowBytes, Cols: o.Weight.Cols}})
-		product.First = int(start) / rowBytes
-		l.program.Linear(product)
+		record(simd.Matrix{Data: staging, Layout: layout, Rows: bytes / rowBytes, Cols: w.Cols}, int(start)/rowBytes)
 		l.program.Flush(&l.batch)
 		pieces = pieces[n:]
 	}

@@ -12,11 +12,13 @@ import (
 
 // The shapes sit around every edge: vectors (4 to 16 columns), tiles (4 rows, 2 to
 // 6 tokens), the fused norm (4 tokens), streaming (32 tokens), panels (64 rows,
-// 256 tokens) and stretches (768 columns).
+// 256 tokens) and stretches (768 columns). The last are AMX's: tiles (16 and 32 rows
+// or tokens), bands (128 tokens, 512 rows) and stretches (512 columns).
 var shapes = []struct{ tokens, rows, cols int }{
 	{1, 2, 1}, {1, 6, 3}, {2, 8, 15}, {3, 10, 16}, {4, 14, 17}, {5, 18, 33}, {6, 62, 64}, {7, 66, 100},
 	{1, 1006, 56}, {1, 192, 576}, {4, 12, 767}, {13, 20, 769}, {2, 8, 4100},
 	{32, 130, 72}, {33, 126, 73}, {34, 130, 1540}, {257, 6, 40}, {300, 132, 24},
+	{1, 70, 64}, {3, 32, 32}, {16, 66, 96}, {17, 38, 1056}, {33, 70, 544}, {150, 1090, 32},
 }
 
 func TestLinear(t *testing.T) {

@@ -50,6 +50,10 @@ func (l *lowering) lower() error {
 			} else if err := l.exactLinear(o); err != nil {
 				return err
 			}
+		case op.Experts:
+			if err := l.experts(o); err != nil {
+				return err
+			}
 		case op.Attend:
 			l.attend(o)
 		case op.DeltaRule:
@@ -128,7 +132,7 @@ func (l *lowering) attend(o op.Attend) {
 	l.program.Attend(simd.Attend{
 		Out: l.rows(o.Out), QKV: l.rows(o.QKV),
 		Heads: o.Heads, KVHeads: o.KVHeads, HeadDim: o.HeadDim, Scale: o.Scale, Window: o.Window,
-		QNorm: l.weights.norm(o.QNorm), KNorm: l.weights.norm(o.KNorm), Angles: l.angles[o.RoPE],
+		QNorm: l.weights.norm(o.QNorm), KNorm: l.weights.norm(o.KNorm), Angles: l.angles[o.RoPE], Sinks: l.weights.vector(o.Sinks),
 		Cache: l.layerCache(o), Partials: region[float32](l.device, l.layout.Partials),
 	})
 }
