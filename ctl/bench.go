@@ -269,7 +269,7 @@ func (b *bench) repeat(ctx context.Context, t test) ([]result, error) {
 			continue
 		}
 		for i, s := range samples {
-			if run == 0 {
+			if i == len(results) {
 				results = append(results, result{Name: s.name, Work: t.work, Unit: s.unit})
 			}
 			results[i].add(s.value)

@@ -87,15 +87,15 @@ func (b *bench) measureLoad(ctx context.Context) ([]sample, error) {
 }
 
 func (b *bench) measureDecode(ctx context.Context) ([]sample, error) {
-	t, err := b.race(ctx, b.record, 1, b.shortTokens, b.outputTokens)
+	t, idle, err := b.raceAndWatch(ctx, "decode", 1, b.shortTokens)
 	if err != nil {
 		return nil, err
 	}
 	rate, err := t.decodeRate()
-	return []sample{
+	return append([]sample{
 		{"decode", "tokens/s", rate},
 		{"decode_bandwidth", "GB/s", rate * float64(b.model.Plan.WeightBytesPerToken) / 1e9},
-	}, err
+	}, idle...), err
 }
 
 func (b *bench) measurePrefill(ctx context.Context) ([]sample, error) {
@@ -115,12 +115,12 @@ func (b *bench) measureFirstToken(ctx context.Context) ([]sample, error) {
 }
 
 func (b *bench) measureConcurrency(ctx context.Context) ([]sample, error) {
-	t, err := b.race(ctx, b.record, b.streams, b.streamTokens, b.outputTokens)
+	t, idle, err := b.raceAndWatch(ctx, "concurrency", b.streams, b.streamTokens)
 	if err != nil {
 		return nil, err
 	}
 	rate, err := t.decodeRate()
-	return []sample{{"concurrency", "tokens/s", rate}, {"concurrency_end_to_end", "tokens/s", t.rateAfter(0)}}, err
+	return append([]sample{{"concurrency", "tokens/s", rate}, {"concurrency_end_to_end", "tokens/s", t.rateAfter(0)}}, idle...), err
 }
 
 // delivery is some tokens reaching the client, at a time since the start.
@@ -209,6 +209,11 @@ func runTogether(ctx context.Context, record recorder, requests []client.Generat
 
 // record runs one stream, and checks that it did the work that will be credited.
 func (b *bench) record(ctx context.Context, req client.GenerateRequest, start time.Time) ([]delivery, error) {
+	return b.recordAndTell(ctx, req, start, func() {})
+}
+
+// recordAndTell calls begun at the first token.
+func (b *bench) recordAndTell(ctx context.Context, req client.GenerateRequest, start time.Time, begun func()) ([]delivery, error) {
 	var deliveries []delivery
 	tokens := 0
 	for chunk, err := range b.llmd.Generate(ctx, req) {
@@ -217,7 +222,9 @@ func (b *bench) record(ctx context.Context, req client.GenerateRequest, start ti
 			return nil, err
 		case len(chunk.TokenIDs) > 0:
 			deliveries = append(deliveries, delivery{time.Since(start), len(chunk.TokenIDs)})
-			tokens += len(chunk.TokenIDs)
+			if tokens += len(chunk.TokenIDs); len(deliveries) == 1 {
+				begun()
+			}
 		case chunk.Summary != nil && chunk.Summary.Usage.CachedTokens > 0:
 			return nil, errCacheHit
 		}
