@@ -12,7 +12,7 @@ SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 MAKEFLAGS += --no-builtin-rules --no-print-directory
 .DELETE_ON_ERROR:
-.PHONY: build demo install uninstall dist test test-gpu test-dist test-clients test-harnesses test-manifests soak bench lint lint-go lint-python generate toolkit kernels fatbins cuda-env clean help FORCE
+.PHONY: build demo install uninstall dist test test-gpu test-dist test-clients test-harnesses test-manifests soak bench bench-programs lint lint-go lint-python generate toolkit kernels fatbins cuda-env clean help FORCE
 
 export DEVICE := auto
 # The property tests' seed; 0 takes a new one each time.
@@ -97,9 +97,14 @@ test-manifests: ## check the Kubernetes manifests against their projects' types 
 soak: ## run 100,000 mixed requests through swaps, cancels and 200 worker kills
 	go test -count=1 -timeout=90m -v -run TestSoak ./daemon/e2e -soak.requests=100000 -soak.kills=200
 
-bench: build ## measure speed (BENCH_FLAGS= chooses the cases and rows)
-	go build -o bin/ ./kernels/simd/cmd/membw
-	@packaging/bench/run.sh $(BENCH_FLAGS)
+bench: bench-programs ## measure speed against the targets (BENCH= picks rows; BENCH_FLAGS= compares cases of your own)
+	@bin/bench $(BENCH_FLAGS)
+
+bench-programs: build ## put all that bench runs into bin/, to carry to a machine without Go
+	go build -o bin/ ./kernels/simd/cmd/membw ./packaging/bench
+ifdef NVCC
+	$(CUDA_ENV) go test -tags cuda -c -o bin/cuda.test ./kernels/cuda
+endif
 
 generate: ## regenerate the Go code of the schemas (needs capnp)
 	go build -o .build/tools/ capnproto.org/go/capnp/v3/capnpc-go
@@ -129,7 +134,13 @@ NVCC_FLAGS := -std=c++17 -O3 -fatbin -Xfatbin=-compress-all $(NVCCFLAGS)
 FATBIN_DIR := kernels/cuda/fatbin
 MODULES := $(patsubst kernels/cuda/%.cu,$(FATBIN_DIR)/%,$(wildcard kernels/cuda/*.cu))
 FATBINS := $(MODULES:=.fatbin) $(foreach ptx,$(CUDA_PTX),$(MODULES:=.compute_$(ptx).fatbin))
-KERNEL_INPUTS := $(wildcard kernels/cuda/*.cuh) .build/nvcc-command
+
+# nvcc lists the headers that each fatbin was made from. One that has no list depends on them all.
+HEADER_LISTS := .build/headers
+LIST_HEADERS = -MMD -MP -MF $(HEADER_LISTS)/$(@F).d
+LISTED := $(patsubst $(HEADER_LISTS)/%.d,$(FATBIN_DIR)/%,$(wildcard $(HEADER_LISTS)/*.d))
+$(filter-out $(LISTED),$(FATBINS)): $(wildcard kernels/cuda/*.cuh)
+include $(wildcard $(HEADER_LISTS)/*.d)
 
 kernels: ## compile the CUDA kernels (CUDA_ARCHS=89 narrows it to one card)
 	$(if $(NVCC),,$(error $(NO_TOOLKIT)))
@@ -139,19 +150,19 @@ kernels: ## compile the CUDA kernels (CUDA_ARCHS=89 narrows it to one card)
 fatbins: $(FATBINS)
 	@:
 
-$(FATBIN_DIR)/%.fatbin: kernels/cuda/%.cu $(KERNEL_INPUTS)
+$(FATBIN_DIR)/%.fatbin: kernels/cuda/%.cu .build/nvcc-command
 	@echo 'nvcc $< ($(ARCHS:%=sm_%))'
-	@$(NVCC) $(NVCC_FLAGS) $(foreach a,$(ARCHS),-gencode=arch=compute_$a,code=sm_$a) -o $@ $<
+	@$(NVCC) $(NVCC_FLAGS) $(LIST_HEADERS) $(foreach a,$(ARCHS),-gencode=arch=compute_$a,code=sm_$a) -o $@ $<
 
-$(FATBIN_DIR)/%.compute_80.fatbin: kernels/cuda/%.cu $(KERNEL_INPUTS)
-	@$(NVCC) $(NVCC_FLAGS) -gencode=arch=compute_80,code=compute_80 -o $@ $<
+$(FATBIN_DIR)/%.compute_80.fatbin: kernels/cuda/%.cu .build/nvcc-command
+	@$(NVCC) $(NVCC_FLAGS) $(LIST_HEADERS) -gencode=arch=compute_80,code=compute_80 -o $@ $<
 
-$(FATBIN_DIR)/%.compute_89.fatbin: kernels/cuda/%.cu $(KERNEL_INPUTS)
-	@$(NVCC) $(NVCC_FLAGS) -gencode=arch=compute_89,code=compute_89 -o $@ $<
+$(FATBIN_DIR)/%.compute_89.fatbin: kernels/cuda/%.cu .build/nvcc-command
+	@$(NVCC) $(NVCC_FLAGS) $(LIST_HEADERS) -gencode=arch=compute_89,code=compute_89 -o $@ $<
 
 # Its date moves only when the compiler, its flags or the architectures change.
 .build/nvcc-command: FORCE
-	@mkdir -p $(@D) $(FATBIN_DIR)
+	@mkdir -p $(HEADER_LISTS) $(FATBIN_DIR)
 	@command="$$($(NVCC) --version) $(NVCC_FLAGS) $(ARCHS)"; [[ -f $@ && $$(<$@) == "$$command" ]] || echo "$$command" >$@
 
 # Linters and tools.
@@ -203,6 +214,6 @@ $(VENV)/bin/mypy:
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check ruff==$(RUFF_VERSION) mypy==$(MYPY_VERSION)
 
 help: ## show this list
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
 	@echo
 	@echo 'DEVICE=cpu leaves CUDA out of any of them. CUDA_HOME chooses a toolkit.'

@@ -95,6 +95,7 @@ func benchmarkAttention(b *testing.B, dtype quant.DType) {
 	const layers = 4
 	for _, c := range []struct{ streams, pos, tokens int }{
 		{1, 0, 512}, {1, 0, 4096}, {1, 0, 8192}, {1, 32768, 200}, {1, 200, 1}, {1, 4096, 1}, {1, 32767, 1}, {200, 192, 1}, {32, 8191, 1},
+		{32, 32767, 1},
 	} {
 		b.Run(fmt.Sprintf("streams=%d/cached=%d/new=%d", c.streams, c.pos, c.tokens), func(b *testing.B) {
 			r, h := newRig(b, quant.BF16), llamaHeads

@@ -1,20 +1,46 @@
-"""Writes a Q4_K_M file in the shape of a Llama config.json, for llmctl bench and llama-bench.
+"""Writes a GGUF file of random weights in the shape of a config.json, for llmctl bench and llama-bench.
 
-    write_gguf.py CONFIG OUT.gguf [--hollow]
-
-Its blocks are random. With --hollow only the header takes space, which serves llmctl bench --load-format dummy.
+With --hollow only the header takes space, which serves llmctl bench --load-format dummy.
 """
 
+import argparse
+import functools
 import json
+import math
 import random
 import struct
-import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-# Each type's number, and the values and the bytes of its block.
-F32, Q4_K, Q6_K = (0, 1, 4), (12, 256, 144), (14, 256, 210)
-Kind = tuple[int, int, int]
+
+class Kind(NamedTuple):
+    number: int
+    block_values: int
+    block_bytes: int
+    # The bytes before and after a block's random ones. They give its weights about the size of a real model's.
+    head: bytes = b""
+    tail: bytes = b""
+
+
+F32, F16 = Kind(0, 1, 4), Kind(1, 1, 2)
+Q4_0, Q8_0 = Kind(2, 32, 18, struct.pack("<e", 4e-3)), Kind(8, 32, 34, struct.pack("<e", 2.5e-4))
+Q4_K, Q6_K = Kind(12, 256, 144, struct.pack("<ee", 1e-4, 7.5e-4)), Kind(14, 256, 210, tail=struct.pack("<e", 1.5e-5))
+# The kinds of most matrices, of those that a mix favours, and of the head.
+TYPES = {"f16": (F16, F16, F16), "q8_0": (Q8_0, Q8_0, Q8_0), "q4_0": (Q4_0, Q4_0, Q6_K), "q4_k_m": (Q4_K, Q6_K, Q6_K)}
+ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
 ALIGNMENT = 32
+# A prime, so that repeats of a pattern never line up with rows.
+PATTERN_BLOCKS = 65_537
+
+
+class Tensor(NamedTuple):
+    name: str
+    kind: Kind
+    shape: list[int]
+
+    def size(self) -> int:
+        return -(-math.prod(self.shape) // self.kind.block_values * self.kind.block_bytes // ALIGNMENT) * ALIGNMENT
 
 
 def text(value: str) -> bytes:
@@ -27,63 +53,110 @@ def entry(key: str, value: str | float) -> bytes:
     return text(key) + (struct.pack("<II", 4, value) if isinstance(value, int) else struct.pack("<If", 6, value))
 
 
-def pattern(kind: Kind) -> bytes:
-    """Returns some blocks whose weights have about the size of a real model's."""
-    if kind == F32:
-        return struct.pack("<f", 1) * 4096
-    if kind == Q4_K:
-        return b"".join(struct.pack("<ee", 1e-4, 7.5e-4) + random.randbytes(140) for _ in range(4099))
-    return b"".join(random.randbytes(208) + struct.pack("<e", 1.5e-5) for _ in range(4099))
+@functools.cache
+def pattern(kind: Kind, constant: bool) -> bytes:
+    """Returns some megabytes of blocks."""
+    if kind in (F32, F16):
+        values = [1.0 if constant else random.gauss(0, 0.02) for _ in range(PATTERN_BLOCKS)]
+        return struct.pack(f"<{PATTERN_BLOCKS}{'f' if kind == F32 else 'e'}", *values) * 32
+    free = kind.block_bytes - len(kind.head) - len(kind.tail)
+    # Q4_0's codes run from -8 to 7, so scales of one sign would give every row the same bias.
+    heads = [kind.head, struct.pack("<e", -4e-3) if kind == Q4_0 else kind.head]
+    return b"".join(random.choice(heads) + random.randbytes(free) + kind.tail for _ in range(PATTERN_BLOCKS))
+
+
+def head_size(config: dict[str, Any]) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def metadata(config: dict[str, Any]) -> dict[str, str | float]:
+    architecture = ARCHITECTURES[config["model_type"]]
+    own = {
+        "vocab_size": config["vocab_size"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "block_count": config["num_hidden_layers"],
+        "attention.head_count": config["num_attention_heads"],
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": head_size(config),
+        "attention.value_length": head_size(config),
+        "attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
+        "rope.freq_base": float(config["rope_theta"]),
+    }
+    if "num_experts" in config:
+        own["expert_count"], own["expert_used_count"] = config["num_experts"], config["num_experts_per_tok"]
+        own["expert_feed_forward_length"] = config["moe_intermediate_size"]
+    general: dict[str, str | float] = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
+    return general | {f"{architecture}.{key}": value for key, value in own.items()}
+
+
+def layer(config: dict[str, Any], usual: Kind, finer: Kind) -> Iterator[Tensor]:
+    hidden, head = config["hidden_size"], head_size(config)
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    yield Tensor("attn_norm.weight", F32, [hidden])
+    for name, kind, rows in (("q", usual, queries), ("k", usual, keys), ("v", finer, keys)):
+        yield Tensor(f"attn_{name}.weight", kind, [rows, hidden])
+        if config["model_type"] == "qwen2":
+            yield Tensor(f"attn_{name}.bias", F32, [rows])
+        if config["model_type"].startswith("qwen3") and name != "v":
+            yield Tensor(f"attn_{name}_norm.weight", F32, [head])
+    yield Tensor("attn_output.weight", usual, [hidden, queries])
+    yield Tensor("ffn_norm.weight", F32, [hidden])
+    suffix, experts, inner = "", [], config["intermediate_size"]
+    if "num_experts" in config:
+        suffix, experts, inner = "_exps", [config["num_experts"]], config["moe_intermediate_size"]
+        yield Tensor("ffn_gate_inp.weight", F32, [*experts, hidden])
+    yield Tensor(f"ffn_gate{suffix}.weight", usual, [*experts, inner, hidden])
+    yield Tensor(f"ffn_up{suffix}.weight", usual, [*experts, inner, hidden])
+    yield Tensor(f"ffn_down{suffix}.weight", finer, [*experts, hidden, inner])
+
+
+def tensors(config: dict[str, Any], usual: Kind, finer: Kind, head: Kind) -> Iterator[Tensor]:
+    table, layers, tied = [config["vocab_size"], config["hidden_size"]], config["num_hidden_layers"], config.get("tie_word_embeddings")
+    yield Tensor("token_embd.weight", head if tied else usual, table)
+    yield Tensor("output_norm.weight", F32, table[1:])
+    if not tied:
+        yield Tensor("output.weight", head, table)
+    for i in range(layers):
+        # A mix spends more bits on the first and the last eighth of the layers, and on every third between them.
+        favoured = i < layers // 8 or i >= 7 * layers // 8 or (i - layers // 8) % 3 == 2
+        yield from (t._replace(name=f"blk.{i}.{t.name}") for t in layer(config, usual, finer if favoured else usual))
+
+
+def header(entries: dict[str, str | float], listed: list[Tensor]) -> bytes:
+    data, offset = b"GGUF" + struct.pack("<IQQ", 3, len(listed), len(entries)), 0
+    data += b"".join(entry(key, value) for key, value in entries.items())
+    for t in listed:
+        data += text(t.name) + struct.pack(f"<I{len(t.shape)}QIQ", len(t.shape), *reversed(t.shape), t.kind.number, offset)
+        offset += t.size()
+    return data + bytes(-len(data) % ALIGNMENT)
 
 
 def main() -> None:
-    config = json.loads(Path(sys.argv[1]).read_text())
-    hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    layers, heads, kv_heads = config["num_hidden_layers"], config["num_attention_heads"], config["num_key_value_heads"]
-    keys = hidden // heads * kv_heads
-    metadata = {
-        "general.architecture": "llama",
-        "tokenizer.ggml.model": "none",
-        "llama.vocab_size": vocab,
-        "llama.context_length": config["max_position_embeddings"],
-        "llama.embedding_length": hidden,
-        "llama.feed_forward_length": inner,
-        "llama.block_count": layers,
-        "llama.attention.head_count": heads,
-        "llama.attention.head_count_kv": kv_heads,
-        "llama.attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
-        "llama.rope.freq_base": float(config["rope_theta"]),
-    }
-    tensors = [("token_embd", Q4_K, vocab, hidden), ("output_norm", F32, 1, hidden), ("output", Q6_K, vocab, hidden)]
-    for i in range(layers):
-        # The mix spends more bits on the first and the last eighth of the layers, and on every third between them.
-        finer = Q6_K if i < layers // 8 or i >= 7 * layers // 8 or (i - layers // 8) % 3 == 2 else Q4_K
-        tensors += [
-            (f"blk.{i}.attn_norm", F32, 1, hidden),
-            (f"blk.{i}.attn_q", Q4_K, hidden, hidden),
-            (f"blk.{i}.attn_k", Q4_K, keys, hidden),
-            (f"blk.{i}.attn_v", finer, keys, hidden),
-            (f"blk.{i}.attn_output", Q4_K, hidden, hidden),
-            (f"blk.{i}.ffn_norm", F32, 1, hidden),
-            (f"blk.{i}.ffn_gate", Q4_K, inner, hidden),
-            (f"blk.{i}.ffn_up", Q4_K, inner, hidden),
-            (f"blk.{i}.ffn_down", finer, hidden, inner),
-        ]
-    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata))
-    header += b"".join(entry(key, value) for key, value in metadata.items())
-    sizes: list[int] = []
-    for name, (number, values, size), rows, cols in tensors:
-        shape = struct.pack("<IQ", 1, cols) if rows == 1 else struct.pack("<IQQ", 2, cols, rows)
-        header += text(name + ".weight") + shape + struct.pack("<IQ", number, sum(sizes))
-        sizes.append(-(-rows * cols // values * size // ALIGNMENT) * ALIGNMENT)
-    with Path(sys.argv[2]).open("wb") as out:
-        out.write(header + bytes(-len(header) % ALIGNMENT))
-        if "--hollow" in sys.argv:
-            out.truncate(out.tell() + sum(sizes))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--type", type=str.lower, choices=TYPES, default="q4_k_m")
+    parser.add_argument("--hollow", action="store_true")
+    args = parser.parse_args()
+    config = json.loads(args.config.read_bytes())
+    if config.get("model_type") not in ARCHITECTURES:
+        parser.error(f"the model_type is {config.get('model_type')!r}, and this writes {', '.join(ARCHITECTURES)}")
+    listed = list(tensors(config, *TYPES[args.type]))
+    for t in listed:
+        if t.shape[-1] % t.kind.block_values:
+            parser.error(f"{t.name} has rows of {t.shape[-1]}, and {args.type} needs a multiple of {t.kind.block_values}")
+    with args.out.open("wb") as out:
+        out.write(header(metadata(config), listed))
+        if args.hollow:
+            out.truncate(out.tell() + sum(map(Tensor.size, listed)))
             return
-        patterns = {kind: pattern(kind) for kind in (F32, Q4_K, Q6_K)}
-        for (_, kind, _, _), size in zip(tensors, sizes, strict=True):
-            out.write((patterns[kind] * (size // len(patterns[kind]) + 1))[:size])
+        random.seed(0)
+        for t in listed:
+            blocks, left = memoryview(pattern(t.kind, "norm" in t.name)), t.size()
+            while left:
+                left -= out.write(blocks[:left])
 
 
 if __name__ == "__main__":
