@@ -22,7 +22,7 @@ type tensor struct {
 	shape []int
 }
 
-// tensorsOf lists the weights of a Llama or Qwen2 config.
+// tensorsOf lists the weights of a Llama, Qwen2 or Mixtral config.
 func (h *home) tensorsOf(config string) []tensor {
 	var c struct {
 		Type    string `json:"model_type"`
@@ -32,6 +32,7 @@ func (h *home) tensorsOf(config string) []tensor {
 		Layers  int    `json:"num_hidden_layers"`
 		Heads   int    `json:"num_attention_heads"`
 		KVHeads int    `json:"num_key_value_heads"`
+		Experts int    `json:"num_local_experts"`
 	}
 	h.ok(json.Unmarshal([]byte(config), &c))
 	all := []tensor{{"model.embed_tokens.weight", []int{c.Vocab, c.Hidden}}, {"lm_head.weight", []int{c.Vocab, c.Hidden}}, {"model.norm.weight", []int{c.Hidden}}}
@@ -49,6 +50,12 @@ func (h *home) tensorsOf(config string) []tensor {
 			}
 		}
 		add("self_attn.o_proj.weight", c.Hidden, c.Hidden)
+		if c.Experts > 0 {
+			add("mlp.gate.weight", c.Experts, c.Hidden)
+			add("mlp.experts.gate_up_proj", c.Experts, 2*c.Inner, c.Hidden)
+			add("mlp.experts.down_proj", c.Experts, c.Hidden, c.Inner)
+			continue
+		}
 		add("mlp.gate_proj.weight", c.Inner, c.Hidden)
 		add("mlp.up_proj.weight", c.Inner, c.Hidden)
 		add("mlp.down_proj.weight", c.Hidden, c.Inner)
