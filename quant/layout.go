@@ -35,7 +35,7 @@ type Layout struct {
 // they are rotated and then rounded.
 type Inputs struct {
 	// Rotate, a power of two from 16 to 128 that divides the columns, multiplies each
-	// run of that many inputs by Sylvester's Hadamard matrix over its square root.
+	// run of that many inputs by the orthogonal matrix of [Hadamard].
 	// That spreads outliers, and the stored weights are rotated alike. 0 does nothing.
 	Rotate int
 	// Round is Int8 or E4M3, and is then also the Code, with only a row scale. A

@@ -129,6 +129,18 @@ func TestAwkwardRowsStayClose(t *testing.T) {
 	})
 }
 
+func TestRotationSpreadsASharedOffset(t *testing.T) {
+	for _, cols := range []int{16, 32, 64, 384} {
+		m := normalRows(4, cols, 1, 1)
+		for i := range m.values {
+			m.values[i] += 9
+		}
+		if lost := relativeError(restored(t, SchemeW8A8.Quantise(m)), m.values); lost > 0.007 {
+			t.Errorf("rows of %d lose %g", cols, lost)
+		}
+	}
+}
+
 func TestRowsQuantiseAlikeInAnySlice(t *testing.T) {
 	const rows, cols = 300, 336
 	for _, s := range Schemes() {

@@ -90,8 +90,17 @@ func (in Inputs) Apply(x []float32, round bool) {
 	}
 }
 
-// Hadamard multiplies each run of x by Sylvester's Hadamard matrix over its square
-// root, which is its own inverse. A run is a power of two from 16 up; 0 does nothing.
+// hadamardSigns keep an offset that a whole run shares from gathering in one value. They are
+// random bits, picked for a transform without a high peak at any length of run.
+var hadamardSigns = func() (signs [128]float32) {
+	for i := range signs {
+		signs[i] = float32(1 - int([...]uint32{0xb1ebb8b7, 0xfc8f5910, 0x98286a6b, 0x4c8221c9}[i/32]>>(i%32)&1)*2)
+	}
+	return signs
+}()
+
+// Hadamard multiplies each run of x by Sylvester's Hadamard matrix over its square root, with
+// fixed signs before and after it. That is its own inverse. A run is a power of two from 16 to 128; 0 does nothing.
 func Hadamard(x []float32, run int) {
 	if run == 0 {
 		return
@@ -99,9 +108,9 @@ func Hadamard(x []float32, run int) {
 	norm := float32(1 / math.Sqrt(float64(run)))
 	for ; len(x) > 0; x = x[run:] {
 		for i := 0; i < run; i += 8 { // the first three stages stay in registers
-			v := (*[8]float32)(x[i:])
-			a, b, c, d := butterfly(v[0]*norm, v[1]*norm, v[2]*norm, v[3]*norm)
-			e, f, g, h := butterfly(v[4]*norm, v[5]*norm, v[6]*norm, v[7]*norm)
+			v, s := (*[8]float32)(x[i:]), (*[8]float32)(hadamardSigns[i:])
+			a, b, c, d := butterfly(v[0]*s[0], v[1]*s[1], v[2]*s[2], v[3]*s[3])
+			e, f, g, h := butterfly(v[4]*s[4], v[5]*s[5], v[6]*s[6], v[7]*s[7])
 			v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7] = a+e, b+f, c+g, d+h, a-e, b-f, c-g, d-h
 		}
 		span := 8
@@ -118,6 +127,9 @@ func Hadamard(x []float32, run int) {
 			for i := range a {
 				a[i], b[i] = a[i]+b[i], a[i]-b[i]
 			}
+		}
+		for i, sign := range hadamardSigns[:run] {
+			x[i] *= sign * norm
 		}
 	}
 }

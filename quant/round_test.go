@@ -36,7 +36,7 @@ func TestNearestKeepsValuesAndBreaksTiesToEven(t *testing.T) {
 	}
 }
 
-func TestHadamardIsSylvestersMatrix(t *testing.T) {
+func TestHadamardIsSylvestersMatrixBetweenSigns(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 1))
 	for run := 16; run <= 128; run *= 2 {
 		x := make([]float32, 3*run)
@@ -48,7 +48,7 @@ func TestHadamardIsSylvestersMatrix(t *testing.T) {
 		for i := range x {
 			var want float64
 			for j, v := range x[i/run*run:][:run] {
-				want += float64(v) * float64(1-bits.OnesCount(uint(i&j))%2*2) / math.Sqrt(float64(run))
+				want += float64(v*hadamardSigns[j]*hadamardSigns[i%run]) * float64(1-bits.OnesCount(uint(i&j))%2*2) / math.Sqrt(float64(run))
 			}
 			if math.Abs(float64(got[i])-want) > 1e-5 {
 				t.Fatalf("run %d: value %d is %g, want %g", run, i, got[i], want)

@@ -22,8 +22,17 @@ struct Inputs {
   DEVICE const void* row(int i, int k) const { return static_cast<const Half*>(x) + int64_t{i} * (norm ? 2 * k : k); }
 };
 
+// flip_signs applies quant's hadamardSigns.
+DEVICE void flip_signs(float (&v)[8], int run) {
+  const int lane = lane_id() & (run / 8 - 1);
+  const uint32_t signs = lane < 8 ? permute(0xb1ebb8b7, 0xfc8f5910, lane % 8) : permute(0x98286a6b, 0x4c8221c9, lane % 8);
+#pragma unroll
+  for (int i = 0; i < 8; i++) v[i] = __uint_as_float(__float_as_uint(v[i]) ^ (signs << (31 - i) & 0x80000000));
+}
+
 // hadamard transforms runs of up to 128 values, of which each lane has 8.
 DEVICE void hadamard(float (&v)[8], int run) {
+  flip_signs(v, run);
 #pragma unroll
   for (int span = 1; span < 8; span *= 2) {
 #pragma unroll
@@ -37,6 +46,7 @@ DEVICE void hadamard(float (&v)[8], int run) {
 #pragma unroll
     for (float& value : v) value = shuffle_xor(value, mask) + (lane_id() & mask ? -value : value);
   }
+  flip_signs(v, run);
 }
 
 // load_inputs gives 8 columns before any scaling of the whole row, and returns the

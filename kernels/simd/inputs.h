@@ -21,8 +21,18 @@ INLINE const block_terms *terms_in(const char *inputs, const packed_op *p) {
   return (const block_terms *)(inputs + 2 * padded_cols(p));
 }
 
-// Multiplies each run by Sylvester's Hadamard matrix over its square root.
+// Applies quant's hadamardSigns.
+static void flip_signs(float *x, int n, int run) {
+  static const uint32_t signs[] = {0xb1ebb8b7, 0xfc8f5910, 0x98286a6b, 0x4c8221c9};
+  for (int i = 0; i < n; i += LANES) {
+    const int at = i & (run - 1);
+    store(x + i, (vec)((bits)load(x + i) ^ (signs[at / 32] >> at % 32 >> (bits)lane_numbers()) << 31));
+  }
+}
+
+// Is quant.Hadamard.
 static void rotate(float *x, int n, int run) {
+  flip_signs(x, n, run);
   float norm = 1 / sqrtf((float)run);
   for (int i = 0; i < n; i += LANES) {
     vec v = load(x + i) * norm;
@@ -41,6 +51,7 @@ static void rotate(float *x, int n, int run) {
       store(x + i + span, a - b);
     }
   }
+  flip_signs(x, n, run);
 }
 
 // No sum of the integers' products with weights up to `reach` overflows. An input
