@@ -92,6 +92,34 @@ func (p plainInputs) Layout() Layout {
 	return l
 }
 
+// Scaled returns a matrix that has no [Order], times a factor.
+func Scaled(m Matrix, factor float32) Matrix { return scaled{m, factor} }
+
+type scaled struct {
+	Matrix
+	factor float32
+}
+
+func (m scaled) Read(dst []byte, s Slice) error {
+	if err := m.Matrix.Read(dst, s); err != nil || len(dst) == 0 {
+		return err
+	}
+	l, values := m.Layout(), make([]float32, s.Cols)
+	f := l.Fields(s.Cols)
+	for row := range slices.Chunk(dst, f.Bytes) {
+		if !l.Code.Dense() {
+			f.setRowScale(row, f.RowScaleOf(row)*m.factor)
+			continue
+		}
+		l.Code.Decode(values, row)
+		for i := range values {
+			values[i] *= m.factor
+		}
+		l.Code.Encode(row, values)
+	}
+	return nil
+}
+
 // AsStored returns m without its [Order], for inputs that are already in that order.
 func AsStored(m Matrix) Matrix { return struct{ Matrix }{m} }
 

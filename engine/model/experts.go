@@ -249,6 +249,15 @@ func (p projection) appendTo(m *op.Matrix) {
 	}
 }
 
+// loudTokens makes random embeddings outweigh the layers. Random attention only averages, so
+// tokens would otherwise grow alike, and a benchmark would send them all to the same few experts.
+type loudTokens struct{ quant.Source }
+
+func (s loudTokens) Table(module string, rows, cols int) (quant.Matrix, error) {
+	table, err := s.Source.Table(module, rows, cols)
+	return quant.Scaled(table, 200), err
+}
+
 // expertInner returns the width of a GGUF file's experts, or [required].
 func (k *ggufKeys) expertInner() count {
 	if width, ok := k.unread.Int(k.prefix + "expert_feed_forward_length"); ok {

@@ -129,6 +129,9 @@ func locate(path string) (dir, config, weights string, err error) {
 }
 
 func (m *Model) bind(c *config) error {
+	if m.Random && c.family.hasExperts() && (!c.Tied || m.source.Has("lm_head")) {
+		m.source = loudTokens{m.source}
+	}
 	b := newBinder(m.source, c)
 	var err error
 	if m.network, err = c.family.build(c, b); err != nil {

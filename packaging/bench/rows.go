@@ -94,7 +94,7 @@ func versus(table, work string, s subject, peerFormat string, j job, bound limit
 
 // allRows lists the tables, for a main shape on a card. Models are measured in the order in which they first appear.
 func allRows(shape, card string) []row {
-	return slices.Concat(formatRows(shape, card), servingRows(shape, card), attentionRows(), sizeRows(shape), shapeRows(), cpuRows())
+	return slices.Concat(formatRows(shape, card), servingRows(shape, card), attentionRows(), sizeRows(shape), shapeRows(), expertRows(), cpuRows())
 }
 
 func formatRows(shape, card string) []row {
@@ -177,6 +177,20 @@ func shapeRows() (rows []row) {
 	return append(rows,
 		versus(byShape, "Decode, one stream", gguf, "q4_k_m", decode, readingWeights, timesPeer(1.3)),
 		versus(byShape, "Prefill of 4,096 tokens", gguf, "q4_k_m", prefill, multiplying, timesPeer(2)))
+}
+
+// expertRows has each model as it is published for vLLM, and in the very file that llama.cpp runs.
+func expertRows() (rows []row) {
+	for _, c := range [][3]string{
+		{"qwen3-30b-a3b", "awq", "q4_0"}, {"qwen3-30b-a3b", "q4_k_m", "q4_k_m"},
+		{"gpt-oss-20b", "stored", "mxfp4_moe"}, {"gpt-oss-20b", "mxfp4_moe", "mxfp4_moe"},
+	} {
+		s := subject{shape: c[0], format: c[1]}
+		rows = append(rows,
+			versus(byShape, "Decode, one stream", s, c[2], decode, readingWeights, timesPeer(1.3)),
+			versus(byShape, "Prefill of 4,096 tokens", s, c[2], prefill, nil, timesPeer(2)))
+	}
+	return rows
 }
 
 func cpuRows() []row {

@@ -32,7 +32,7 @@ type subject struct {
 	portable, cpu, onDisk bool
 }
 
-var ggufTypes = []string{"f16", "q8_0", "q4_0", "q4_k_m"}
+var ggufTypes = []string{"f16", "q8_0", "q4_0", "q4_k_m", "mxfp4_moe"}
 
 // shapeFiles has the shapes that lie elsewhere than in shapes/.
 var shapeFiles = map[string]string{mainShape: "config.json", "llama-70b": "formats/70b-awq.json"}
