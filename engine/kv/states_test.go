@@ -6,6 +6,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/llmd/llmd/engine/plan"
+	"github.com/llmd/llmd/engine/step"
 )
 
 func auditStates(t *rapid.T, c *Cache, holders []*holder) {
@@ -28,6 +29,26 @@ func TestOneStateCannotServeAPrefixCache(t *testing.T) {
 	for _, caching := range []bool{false, true} {
 		if _, err := New(nil, &plan.Plan{States: 1, PrefixCaching: caching}); (err != nil) != caching {
 			t.Errorf("with prefix caching %t: %v", caching, err)
+		}
+	}
+}
+
+// A fault may leave a NaN in a snapshot. It must not come back when another sequence has replaced the pages.
+func TestASpoiledSequenceLeavesNoSnapshot(t *testing.T) {
+	for _, spoiledAt := range []int{0, 48, -1} {
+		c, tokens := newCache(t, 10, 0), text(1, 2, 3)
+		c.states = newPool(4, 0)
+		s := anonymous(c)
+		s.PromptLen = len(tokens)
+		c.Admit(s, tokens, 0, 0)
+		c.Carry(s, &step.Step{Spans: []step.Span{{Len: len(tokens)}}})
+		for _, computed := range []int{0, 48} {
+			if c.Advance(s, tokens[:computed]); computed == spoiledAt {
+				c.Spoil(s, tokens)
+			}
+		}
+		if kept := c.states.find(s.page(tokens, 1)) != none; kept != (spoiledAt < 0) {
+			t.Errorf("spoiled after %d tokens, and the snapshot is kept: %t", spoiledAt, kept)
 		}
 	}
 }

@@ -2,6 +2,7 @@ package model
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 
 	"github.com/llmd/llmd/engine/op"
@@ -17,6 +18,8 @@ type deltaKeys struct {
 	KeyDim      count `json:"linear_key_head_dim"`
 	ValueDim    count `json:"linear_value_head_dim"`
 	SharedInner count `json:"shared_expert_intermediate_size"`
+	// drafting counts the blocks after a GGUF file's layers, which only propose tokens.
+	drafting count
 }
 
 // deltaWeights is a layer of the gated delta rule. The tags are explained at [binder].
@@ -86,4 +89,29 @@ func (c *config) recurrentLayers() ([]bool, error) {
 		return nil, c.unsupported("has no layer of type full_attention, and llmd needs one; use another model")
 	}
 	return recurrent, nil
+}
+
+// readDelta reads what a GGUF file says of a hybrid model.
+func (k *ggufKeys) readDelta() {
+	c := k.config
+	if c.family.defaults().FullEvery == 0 {
+		return
+	}
+	c.FullEvery, c.KeyHeads, c.KeyDim = k.count("full_attention_interval", 4), k.count("ssm.group_count", required), k.count("ssm.state_size", required)
+	c.ValueHeads = k.count("ssm.time_step_rank", required)
+	c.ValueDim = k.count("ssm.inner_size", required) / max(c.ValueHeads, 1)
+	c.Partial = new(k.number("rope.dimension_count", float64(*c.HeadDim)) / float64(max(*c.HeadDim, 1)))
+	delete(k.unread, k.prefix+"rope.dimension_sections") // see mropeKey
+	if c.family.hasExperts() {
+		c.SharedInner = k.count("expert_shared_feed_forward_length", required)
+	}
+	c.drafting = k.count("nextn_predict_layers", 0)
+	c.Layers -= c.drafting
+}
+
+// drafts reports whether a GGUF file's tensor is in one of those blocks.
+func (c *config) drafts(tensor string) bool {
+	var block count
+	_, err := fmt.Sscanf(tensor, "blk.%d.", &block)
+	return err == nil && block >= c.Layers && block < c.Layers+c.drafting
 }

@@ -53,7 +53,7 @@ func (m *Model) bindGGUF(file *quant.GGUF, metadata gguf.Metadata, opts Options)
 	if c.Type == gptOSSFamily.name { // whose activations pass float16's range
 		m.DType = quant.BF16
 	}
-	if spare := file.Unused(); len(spare) > 0 { // a GGUF file holds nothing but its model
+	if spare := slices.DeleteFunc(file.Unused(), c.drafts); len(spare) > 0 { // a GGUF file holds nothing but its model
 		return c.unsupported("holds tensor %.200q, for which llmd's %s has no place; use another model", spare[0], c.Type)
 	}
 	return nil
@@ -121,6 +121,10 @@ var ggufNames = strings.NewReplacer(
 	"model.embed_tokens", "token_embd", "lm_head", "output", "model.norm", "output_norm", "model.layers", "blk",
 	"input_layernorm", "attn_norm", "post_attention_layernorm", "ffn_norm", "self_attn.q_norm", "attn_q_norm", "self_attn.k_norm", "attn_k_norm",
 	"self_attn.q_proj", "attn_q", "self_attn.k_proj", "attn_k", "self_attn.v_proj", "attn_v", "self_attn.o_proj", "attn_output",
+	"linear_attn.in_proj_qkv", "attn_qkv", "linear_attn.in_proj_z", "attn_gate", "linear_attn.in_proj_a", "ssm_alpha", "linear_attn.in_proj_b", "ssm_beta",
+	"linear_attn.conv1d", "ssm_conv1d", "linear_attn.A_log", "ssm_a", "linear_attn.dt_bias", "ssm_dt.bias", "linear_attn.norm", "ssm_norm",
+	"linear_attn.out_proj", "ssm_out", "mlp.shared_expert_gate", "ffn_gate_inp_shexp", "mlp.shared_expert.gate_proj", "ffn_gate_shexp",
+	"mlp.shared_expert.up_proj", "ffn_up_shexp", "mlp.shared_expert.down_proj", "ffn_down_shexp",
 	"mlp.gate_proj", "ffn_gate", "mlp.up_proj", "ffn_up", "mlp.down_proj", "ffn_down",
 	"mlp.experts.gate_up_proj", "ffn_gate_up_exps", "mlp.experts.gate_proj", "ffn_gate_exps", "mlp.experts.up_proj", "ffn_up_exps",
 	"mlp.experts.down_proj", "ffn_down_exps", "mlp.gate", "ffn_gate_inp", "mlp.router", "ffn_gate_inp", "self_attn.sinks", "attn_sinks.weight",
@@ -140,6 +144,9 @@ func (s ggufSource) interleaves(name string) bool {
 }
 
 func (s ggufSource) Matrix(module string, rows, cols int) (quant.Matrix, error) {
+	if strings.HasSuffix(module, "shared_expert_gate") {
+		return s.Vector(module+".weight", cols)
+	}
 	m, err := s.Source.Matrix(s.stored(module), rows, cols)
 	if err == nil && s.interleaves(module) {
 		m = interleaved{m, s.interleavedHead}
@@ -152,6 +159,9 @@ func (s ggufSource) Table(module string, rows, cols int) (quant.Matrix, error) {
 }
 
 func (s ggufSource) Vector(name string, shape ...int) (quant.Matrix, error) {
+	if strings.HasSuffix(name, "conv1d.weight") {
+		shape = []int{shape[0], shape[2]}
+	}
 	v, err := s.Source.Vector(s.stored(name), shape...)
 	if err == nil && s.interleaves(name) {
 		v = interleavedBias{v, s.interleavedHead}

@@ -15,6 +15,7 @@ import (
 // ggufFamilies holds the values of general.architecture. Mistral's and Mixtral's files say "llama".
 var ggufFamilies = map[string]family{
 	"llama": llamaFamily, "qwen2": qwen2Family, "qwen3": qwen3Family, "qwen3moe": qwen3MoEFamily, "gpt-oss": gptOSSFamily,
+	"qwen35": qwen35Family, "qwen35moe": qwen35MoEFamily,
 }
 
 // ggufKeys hands out the keys of a file's architecture, and keeps the first error.
@@ -82,6 +83,7 @@ func ggufConfig(path string, file *quant.GGUF, metadata gguf.Metadata) (*config,
 	k.readRoPE()
 	c.family = k.readExperts(f)
 	c.Type = c.family.name
+	k.readDelta()
 	if err := cmp.Or(k.err, k.refuseTheRest(), c.resolveSizes()); err != nil {
 		return nil, err
 	}
@@ -115,7 +117,7 @@ func (k *ggufKeys) refuseTheRest() error {
 		"attention.value_length": {head}, "rope.dimension_count": {head}, "attention.causal": {true}, "attention.sliding_window": {0.0},
 		"expert_count": {0.0}, "expert_used_count": {0.0}, "pooling_type": {0.0}, "use_parallel_residual": {false},
 		"rope.scaling.finetuned": {true, false}, "rope.scaling.attn_factor": {1.0}, "rope.scaling.yarn_attn_factor": {1.0},
-		"rope.scaling.yarn_ext_factor": {1.0, -1.0},
+		"rope.scaling.yarn_ext_factor": {1.0, -1.0}, "ssm.conv_kernel": {4.0},
 	}
 	for _, key := range slices.Sorted(maps.Keys(k.unread)) {
 		if name, own := strings.CutPrefix(key, k.prefix); own && !slices.Contains(harmless[name], k.unread[key]) {
