@@ -107,6 +107,13 @@ func (k *ggufKeys) readDelta() {
 	}
 	c.drafting = k.count("nextn_predict_layers", 0)
 	c.Layers -= c.drafting
+	const layersKey = "attention.recurrent_layers"
+	if listed := k.unread.Numbers(k.prefix + layersKey); listed != nil {
+		delete(k.unread, k.prefix+layersKey)
+		for _, recurrent := range listed[:max(0, min(len(listed), int(c.Layers)))] {
+			c.LayerTypes = append(c.LayerTypes, map[bool]string{true: "linear_attention", false: "full_attention"}[recurrent != 0])
+		}
+	}
 }
 
 // drafts reports whether a GGUF file's tensor is in one of those blocks.
