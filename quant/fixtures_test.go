@@ -56,7 +56,7 @@ func readFixture(name string) fixture {
 		switch filepath.Ext(cmp.Or(stackOf(module), module)) {
 		case ".down_proj", ".w2":
 			return config.Inner
-		case ".o_proj":
+		case ".o_proj", ".out_proj":
 			return config.Heads * config.HeadDim
 		}
 		return config.Hidden

@@ -108,7 +108,7 @@ func sizes(m *model.Model, devices []plan.Device, options plan.Options) (placeme
 		return placement{whole: whole, least: whole}, nil
 	}
 	least := *whole
-	least.Pages, least.CacheBytes, least.CacheTokens = small.Pages, small.CacheBytes, small.CacheTokens
+	least.Pages, least.States, least.CacheBytes, least.CacheTokens = small.Pages, small.States, small.CacheBytes, small.CacheTokens
 	return placement{whole: whole, least: &least}, nil
 }
 

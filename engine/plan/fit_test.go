@@ -171,7 +171,7 @@ func withFlags(o Options, flags string) Options {
 }
 
 func TestEveryPlanFitsAndEveryRemedyWorks(t *testing.T) {
-	models := []*model.Model{shaped(t, eightB), shaped(t, mixed), shaped(t, `"model_type":"mistral","dtype":"float32"`)}
+	models := []*model.Model{shaped(t, eightB), shaped(t, mixed), shaped(t, `"model_type":"mistral","dtype":"float32"`), shaped(t, nineB)}
 	rapid.Check(t, func(t *rapid.T) {
 		m := models[rapid.IntRange(0, len(models)-1).Draw(t, "model")]
 		d := idle(rapid.SampledFrom([]Kind{CPU, CUDA}).Draw(t, "kind"), rapid.Int64Range(5<<10, 60<<10).Draw(t, "MiB")<<20)
@@ -197,7 +197,8 @@ func TestEveryPlanFitsAndEveryRemedyWorks(t *testing.T) {
 			t.Fatal(err)
 		}
 
-		cache, page := int64(0), int64(0)
+		state := StateBytes(m.Program(16).Recurrent, d.Kind)
+		cache, page := int64(p.States)*state, state
 		for i, g := range m.Program(p.MaxModelLen).Groups {
 			cache, page = cache+int64(p.Pages[i])*PageBytes(g, p.CacheDType), page+PageBytes(g, p.CacheDType)
 			if g.Window == 0 && p.Pages[i]*16 < p.MaxModelLen || p.Pages[i]*16 < min(p.MaxModelLen, g.Window+p.MaxStepTokens) {

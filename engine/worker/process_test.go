@@ -89,9 +89,21 @@ func mixedRequests() []*wire.Request {
 	return requests
 }
 
+const hybridModel = "testdata/hybrid"
+
+func hybridPlan(pages, stepTokens int) plan.Plan {
+	p := tinyPlan(pages, stepTokens)
+	p.States = 24
+	return p
+}
+
 func TestOutputIsBitIdenticalHoweverItIsScheduled(t *testing.T) {
-	for path, fewPages := range map[string]int{tinyModel: 8, "testdata/windowed": 6} {
+	for path, fewPages := range map[string]int{tinyModel: 8, "testdata/windowed": 6, hybridModel: 8} {
 		t.Run(path, func(t *testing.T) {
+			tinyPlan, cached := tinyPlan, int64(16+32)
+			if path == hybridModel { // its snapshots stop short of a prompt's end
+				tinyPlan, cached = hybridPlan, 32
+			}
 			requests := mixedRequests()
 			var alone []wire.Output
 			roomy := start(t, path, tinyPlan(64, 256), 0)
@@ -119,7 +131,7 @@ func TestOutputIsBitIdenticalHoweverItIsScheduled(t *testing.T) {
 				return d.counters
 			}
 
-			if n := matchAlone("cached", roomy, requests, nil); n.CachedTokens != 16+32 {
+			if n := matchAlone("cached", roomy, requests, nil); n.CachedTokens != cached {
 				t.Errorf("%d tokens were cached", n.CachedTokens)
 			}
 			matchAlone("batched", start(t, path, tinyPlan(64, 256), 0), requests, nil)

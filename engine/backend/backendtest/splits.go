@@ -168,6 +168,14 @@ func (c Config) familiesSplit(t *testing.T) {
 func (c Config) formatsSplit(t *testing.T) {
 	entries, err := fixtures.FS.ReadDir(fixtures.Cases)
 	must(t, err)
+	for _, by := range thinned(c, []split{{4, 1}, {2, 2}}, 0) { // its value heads take the key heads in turn
+		files, err := fs.Sub(fixtures.FS, path.Join(fixtures.GGUF, "qwen35"))
+		must(t, err)
+		quick := c.splitBy(by)
+		if quick.SkipLong = true; !c.Quick {
+			t.Run("gguf-qwen35/"+by.name(), func(t *testing.T) { quick.formatMatches(t, files, "") })
+		}
+	}
 	for i, entry := range entries {
 		if c.SkipLong && entry.Name() != "gptq-3bit-asymmetric-act-order" {
 			continue
