@@ -75,7 +75,7 @@ func TestFixturesAreDescribedAndHaveWhatTheirJudgesApplied(t *testing.T) {
 		"fp8-fbgemm":                "FBGEMM, a scale for each row, dynamic 8-bit activations",
 		"modelopt-fp8-cache-scales": "ModelOpt, FP8, a scale for each tensor, static 8-bit activations",
 	}
-	leavesActivations := []string{"bnb-int8", "ct-fp8-partial-blocks", "ct-mixed", "ct-nvfp4", "fp8-blocks", "fp8-blocks-powers-of-two", "modelopt-nvfp4", "phi-fp8-blocks", "qwen3-moe-fp8-blocks"}
+	leavesActivations := []string{"bnb-int8", "ct-fp8-partial-blocks", "ct-mixed", "ct-nvfp4", "fp8-blocks", "fp8-blocks-powers-of-two", "modelopt-nvfp4", "phi-fp8-blocks", "qwen3-moe-fp8-blocks", "qwen3.5-fp8-blocks"}
 	folders, err := os.ReadDir(cases)
 	if err != nil {
 		t.Fatal(err)
