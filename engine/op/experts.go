@@ -32,6 +32,8 @@ type Mixture struct {
 	// they are. Only those of GateUp may have an order: all or none, and an expert's two the same.
 	GateUp, Down *Matrix
 	Gate         Gate
+	// InRAM has a card's worker keep the whole op's weights in the host's memory, and run it on the CPU.
+	InRAM bool
 }
 
 // Gate is the activation g * sigmoid(Slope*g + Cubic*g³) * (u + Shift), of

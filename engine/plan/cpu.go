@@ -18,12 +18,24 @@ const (
 	cpuReserve          = 40 << 20
 	cpuReservePerThread = 64 << 10
 
+	// cpuScratchBytes is the least that a thread's kernels need.
+	cpuScratchBytes = 320 << 10
+
 	// cpuExactBytes of a matrix at a time give every thread a share to read and to multiply.
 	cpuExactBytes = 8 << 20
 )
 
 // Region is a part of the CPU back end's arena.
 type Region struct{ Offset, Bytes int64 }
+
+// taker returns a function that places regions one after another, and counts their bytes in used.
+func taker(used *int64) func(count int, bytesEach int64) Region {
+	return func(count int, bytesEach int64) Region {
+		r := Region{Offset: *used, Bytes: int64(count) * bytesEach}
+		*used += aligned(r.Bytes)
+		return r
+	}
+}
 
 // CPUArena places all that the CPU back end holds beside its weights and cache.
 type CPUArena struct {
@@ -62,11 +74,7 @@ func PlaceCPUArena(program *op.Program, p *Plan) (CPUArena, error) {
 		TableLen: (p.MaxModelLen + step.PageSize - 1) / step.PageSize,
 	}
 	a.Bytes = a.Values.Bytes
-	take := func(count int, bytesEach int64) Region {
-		r := Region{Offset: a.Bytes, Bytes: int64(count) * bytesEach}
-		a.Bytes += aligned(r.Bytes)
-		return r
-	}
+	take := taker(&a.Bytes)
 
 	var partialBytes int64
 	for _, o := range program.Ops {
@@ -93,7 +101,7 @@ func PlaceCPUArena(program *op.Program, p *Plan) (CPUArena, error) {
 
 	// A thread holds a panel of weights, a tile of attention or two rows of logits.
 	vocab := int64(program.Logits().Width)
-	a.Scratch = take(p.Device.Threads, aligned(max(320<<10, 8*vocab+32<<10)))
+	a.Scratch = take(p.Device.Threads, aligned(max(cpuScratchBytes, 8*vocab+32<<10)))
 	a.Tables = take(len(program.Groups)*p.MaxSeqs, 4*int64(a.TableLen))
 	a.Counts = take(p.MaxSeqs, 2*vocab)
 	a.Biases = take(p.MaxSeqs, 8*step.MaxBiases)

@@ -19,7 +19,7 @@ func placeCUDAExperts(program *op.Program, limits Limits, take func(bytes int64)
 	var scratch, exact int64
 	for _, o := range program.Ops {
 		e, ok := o.(op.Experts)
-		if !ok {
+		if !ok || e.InRAM {
 			continue
 		}
 		rows := limits.Rows(e.In)
@@ -34,6 +34,7 @@ func placeCUDAExperts(program *op.Program, limits Limits, take func(bytes int64)
 
 func cudaCanRunExperts(o op.Experts) error {
 	switch {
+	case o.InRAM:
 	case o.In.Width%pack.TileRows != 0 || o.Inner()%pack.TileRows != 0:
 		return fmt.Errorf("an expert has %d inputs and %d inner columns, and the CUDA kernels need multiples of %d; use --device cpu", o.In.Width, o.Inner(), pack.TileRows)
 	case o.Count-o.Taken()+o.Top > choose.MaxExperts || o.Taken() > choose.MaxTaken:

@@ -55,10 +55,14 @@ func fit(m *model.Model, t target, o Options) (*Plan, error) {
 	if err := t.shape().check(program); err != nil {
 		return nil, err
 	}
-	pl := planner{Options: o, target: t, whole: program, base: Plan{
+	inRAM, err := o.cpuMoE(program, t)
+	if err != nil {
+		return nil, err
+	}
+	pl := planner{Options: o, target: t, whole: offloaded(program, inRAM), base: Plan{
 		Limits: o.limits(t.smallest()), DType: dtype, CacheDType: cache,
 		Scheme: scheme, Quantization: m.Format, AllowQualityLoss: o.AllowQualityLoss || m.Random,
-		PrefixCaching: !o.NoPrefixCaching, Eager: o.Eager,
+		PrefixCaching: !o.NoPrefixCaching, Eager: o.Eager, CPUMoE: inRAM,
 	}}
 	if err := pl.shareOut(); err != nil {
 		return nil, err
@@ -72,9 +76,13 @@ func fit(m *model.Model, t target, o Options) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := p.checkRAM(); err != nil {
+		return nil, err
+	}
 	pl.growCache(p)
 	p = p.seenBy(0)
 	p.noteSplit()
+	p.noteRAM(program)
 
 	if scheme != "" {
 		p.Quantization = fmt.Sprintf("%s at load, %s", scheme, scheme.Describe())

@@ -74,7 +74,9 @@ func PlaceWeights(program *op.Program, dtype quant.DType, packing Packing) *Imag
 				image.placeVector(v)
 			}
 		case op.Experts:
-			image.placeMixture(o.Mixture, dtype)
+			if !o.InRAM {
+				image.placeMixture(o.Mixture, dtype)
+			}
 		case op.Attend:
 			if o.Sinks != nil {
 				image.placeVector(o.Sinks)

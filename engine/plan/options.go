@@ -26,6 +26,8 @@ type Options struct {
 	KVCacheBytes                     int64
 	TensorParallel, PipelineParallel int
 	Eager, NoPrefixCaching           bool
+	// CPUMoE is the number of layers whose experts stay in RAM, or [AutoCPUMoE].
+	CPUMoE int
 }
 
 // OptionError reports an option that is invalid, or that this model or device cannot honour.
@@ -65,6 +67,8 @@ func (o Options) Validate() error {
 		return refuse("--max-num-batched-tokens", o.MaxStepTokens, "must be from 1 to %d", mostStepTokens)
 	case o.MaxStepTokens > 0 && o.MaxStepTokens < o.MaxSeqs:
 		return refuse("--max-num-batched-tokens", o.MaxStepTokens, "leaves no token in a step for each of %d sequences; raise it, or lower --max-num-seqs", o.MaxSeqs)
+	case o.CPUMoE < AutoCPUMoE:
+		return refuse("--n-cpu-moe", o.CPUMoE, "must be a number of layers, or auto")
 	case o.KVCacheBytes < 0:
 		return refuse("--kv-cache-memory", o.KVCacheBytes, "must be positive")
 	case !(o.GPUMemoryUtilization >= 0 && o.GPUMemoryUtilization <= 1):
@@ -153,7 +157,9 @@ func (o Options) limits(d Device) Limits {
 	seqs, tokens, queries := 64, 512, 64
 	if d.Kind == CUDA {
 		seqs, tokens, queries = 256, 2048, 256
-		if d.TotalBytes >= 40e9 {
+		if o.CPUMoE > 0 {
+			tokens = offloadStepTokens
+		} else if d.TotalBytes >= 40e9 {
 			tokens = 4096
 		}
 	}

@@ -38,6 +38,8 @@ type chooser struct {
 	// devices are the ranks' own if fixed, and otherwise the cards to choose from, the freest first.
 	devices []Device
 	fixed   bool
+	// terse spares a refusal the search for remedies.
+	terse bool
 }
 
 func (c chooser) choose() (*Plan, error) {
@@ -46,7 +48,9 @@ func (c chooser) choose() (*Plan, error) {
 	} else if len(c.devices) == 0 {
 		return nil, errors.New("there is no device to plan for")
 	}
-	if c.o.leavesShapeOpen() {
+	if c.o.CPUMoE == AutoCPUMoE {
+		return c.fewestInRAM()
+	} else if c.o.leavesShapeOpen() {
 		return c.spread()
 	}
 	asked := c.o.askedShape()
@@ -55,7 +59,9 @@ func (c chooser) choose() (*Plan, error) {
 		return nil, c.wrongCount(asked)
 	}
 	p, err := c.first(targets)
-	if tooBig, ok := errors.AsType[*DoesNotFitError](err); ok {
+	if c.terse {
+		return p, err
+	} else if tooBig, ok := errors.AsType[*DoesNotFitError](err); ok {
 		tooBig.Remedies = remedies(c.m, targets[len(targets)-1], c.o)
 		if flags := c.nearest(asked); flags != "" {
 			tooBig.Remedies = slices.Insert(tooBig.Remedies, 0, flags)
@@ -96,7 +102,7 @@ func (c chooser) spread() (*Plan, error) {
 			case err != nil && (refusal == nil || tooBig && len(t.devices) > len(refused.devices)):
 				refusal, refused = err, t
 			case err != nil:
-			case ranks == 1 || p.MaxModelLen >= min(cmp.Or(c.o.MaxModelLen, usefulContext), c.m.MaxContext):
+			case ranks == 1 || c.isUseful(p):
 				return c.explained(p), nil
 			case best == nil || p.MaxModelLen > best.MaxModelLen:
 				best = p
@@ -106,10 +112,14 @@ func (c chooser) spread() (*Plan, error) {
 	if best != nil {
 		return c.explained(best), nil
 	}
-	if tooBig, ok := errors.AsType[*DoesNotFitError](refusal); ok {
+	if tooBig, ok := errors.AsType[*DoesNotFitError](refusal); ok && !c.terse {
 		tooBig.Remedies = remedies(c.m, refused, c.o)
 	}
 	return nil, cmp.Or(refusal, c.wrongCount(shape{1, 1}))
+}
+
+func (c chooser) isUseful(p *Plan) bool {
+	return p.MaxModelLen >= min(cmp.Or(c.o.MaxModelLen, usefulContext), c.m.MaxContext)
 }
 
 // explained says why a shape was chosen.

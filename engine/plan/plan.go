@@ -24,6 +24,8 @@ type Device struct {
 	TotalBytes, FreeBytes int64
 	// Threads is the number of CPU threads to compute on.
 	Threads int
+	// CPU is the processor beside a card. In a plan, its threads are the rank's share.
+	CPU HostCPU `json:",omitzero"`
 	// Host numbers the device's machine. Cards of one host that have the same Fabric,
 	// other than 0, are joined by NVLink.
 	Host   int `json:",omitempty"`
@@ -78,6 +80,9 @@ type Plan struct {
 	WeightBytes, BufferBytes, CacheBytes, ReserveBytes int64
 	// WeightBytesPerToken is what decoding one token reads: all but an untied embedding table and the experts that it passes by.
 	WeightBytesPerToken int64
+	// CPUMoE is the number of layers whose experts run on the CPU. RAM is not among the bytes above.
+	CPUMoE int `json:",omitempty"`
+	RAM    RAM `json:",omitzero"`
 	// Notes are whole sentences on what was chosen for the user.
 	Notes []string
 }

@@ -21,7 +21,7 @@ func (p *Plan) Program(m *model.Model) *op.Program { return p.Shard(p.Whole(m)) 
 
 // Whole records the forward pass that the plan's ranks share.
 func (p *Plan) Whole(m *model.Model) *op.Program {
-	return quantised(m.Program(p.MaxModelLen), p.Scheme)
+	return offloaded(quantised(m.Program(p.MaxModelLen), p.Scheme), p.CPUMoE)
 }
 
 // Shard returns this plan's rank's part of a whole program.

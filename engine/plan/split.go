@@ -33,6 +33,7 @@ type Part struct {
 	Device                                             Device
 	WeightBytes, BufferBytes, CacheBytes, ReserveBytes int64
 	WeightBytesPerToken                                int64
+	RAM                                                RAM `json:",omitzero"`
 }
 
 // TotalBytes returns all the memory that the rank may hold on its device.
@@ -41,7 +42,7 @@ func (p Part) TotalBytes() int64 {
 }
 
 func (p *Plan) part() Part {
-	return Part{p.Device, p.WeightBytes, p.BufferBytes, p.CacheBytes, p.ReserveBytes, p.WeightBytesPerToken}
+	return Part{p.Device, p.WeightBytes, p.BufferBytes, p.CacheBytes, p.ReserveBytes, p.WeightBytesPerToken, p.RAM}
 }
 
 // Parts returns each rank's part, also where there is only one.
@@ -55,7 +56,7 @@ func (p *Plan) Parts() []Part {
 // For returns the plan as one rank carries it out.
 func (p *Plan) For(rank int) *Plan {
 	q, part := *p, p.Parts()[rank]
-	q.Rank, q.Device, q.WeightBytesPerToken = rank, part.Device, part.WeightBytesPerToken
+	q.Rank, q.Device, q.WeightBytesPerToken, q.RAM = rank, part.Device, part.WeightBytesPerToken, part.RAM
 	q.WeightBytes, q.BufferBytes, q.CacheBytes, q.ReserveBytes = part.WeightBytes, part.BufferBytes, part.CacheBytes, part.ReserveBytes
 	return &q
 }

@@ -43,6 +43,9 @@ func (pl *planner) cut(layers []int) {
 		pl.programs = append(pl.programs, program)
 		pl.base.Ranks = append(pl.base.Ranks, Part{Device: d, WeightBytes: image.Bytes, WeightBytesPerToken: image.Bytes - image.lookedUp - image.unchosen})
 	}
+	if pl.base.CPUMoE > 0 {
+		pl.placeRAM()
+	}
 }
 
 // tableBytes returns the size of a rank's embeddings and head.

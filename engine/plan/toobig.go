@@ -17,9 +17,10 @@ import (
 type DoesNotFitError struct {
 	// Plan is the smallest that the options allow, as the rank that does not fit sees it.
 	Plan Plan
-	// Available is the limit that it passes: on the cache if CacheOnly, else on the whole.
-	Available int64
-	CacheOnly bool
+	// Available is the limit that it passes: on the cache if CacheOnly, on the
+	// experts in the host's memory if RAMOnly, else on the whole.
+	Available          int64
+	CacheOnly, RAMOnly bool
 	// Remedies are flags that make it fit, each set on its own. All have been tried.
 	Remedies []string
 
@@ -32,10 +33,14 @@ func (e *DoesNotFitError) Error() string {
 		size(p.TotalBytes()), size(p.WeightBytes), size(p.BufferBytes), size(p.ReserveBytes), size(p.CacheBytes), commas(p.MaxModelLen))
 	if e.CacheOnly {
 		need = fmt.Sprintf("a context of %s tokens needs a cache of %s", commas(p.MaxModelLen), size(p.CacheBytes))
+	} else if e.RAMOnly {
+		need = p.describeRAMNeed()
 	}
 	advice := "free some memory, or choose a smaller model"
 	if len(e.Remedies) > 0 {
 		advice = "it fits with " + strings.Join(e.Remedies, ", or with ")
+	} else if e.RAMOnly {
+		advice = "free some RAM or some of the card's memory, or choose a smaller model"
 	} else if p.Device.Kind == CUDA && p.Split.Size() > 1 {
 		advice = "add cards, free some of their memory, or choose a smaller model"
 	} else if p.Device.Kind == CUDA {
@@ -62,6 +67,9 @@ func fits(m *model.Model, t target, o Options) bool {
 // least loss in the cache and in the weights that is enough, and only then both.
 func remedies(m *model.Model, t target, asked Options) []string {
 	found := losslessRemedies(m, t, asked)
+	if flags := expertsToRAM(m, t, asked); flags != "" {
+		found = append(found, flags)
+	}
 	try := func(o Options, flags string) bool {
 		if !fits(m, t, o) {
 			return false

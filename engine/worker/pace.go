@@ -52,15 +52,18 @@ func newPace(p *plan.Plan) *pace {
 	if p.Device.Kind == plan.CUDA {
 		grace, rate = gpuGrace, gpuRate
 	}
-	var weights int64
+	if p.CPUMoE > 0 {
+		grace = cpuGrace
+	}
+	var seconds float64
 	for _, part := range p.Parts() { // they may share a device, or wait for one another
-		weights += part.WeightBytes
+		seconds += float64(part.WeightBytes)/rate + float64(part.RAM.WeightBytesPerToken)/cpuRate
 	}
 	var where string
 	if ranks := p.Split.Size(); ranks > 1 {
 		where = fmt.Sprintf(" on one of the %d ranks, or on a link between them", ranks)
 	}
-	return &pace{grace: grace, where: where, slowest: float64(weights) / rate, busy: make(chan struct{}, 1)}
+	return &pace{grace: grace, where: where, slowest: seconds, busy: make(chan struct{}, 1)}
 }
 
 func workOf(s *step.Step) float64 {

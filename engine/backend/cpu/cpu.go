@@ -60,15 +60,13 @@ func Open(program *op.Program, p *plan.Plan, peers backend.Peers, image []*os.Fi
 	return d, nil
 }
 
-func (d *device) open(program *op.Program, image []*os.File, progress backend.Progress) error {
+// start gets the weights, the arena and the threads.
+func (d *device) start(program *op.Program, image []*os.File, progress backend.Progress) error {
 	isa, err := simd.ChooseISA()
 	if err != nil {
 		return err
 	}
 	d.info = describe(isa, d.plan.Device.Threads, d.ops)
-	if d.layout, err = plan.PlaceCPUArena(program, d.plan); err != nil {
-		return err
-	}
 	if d.weights, err = openWeights(program, d.plan, image, progress); err != nil {
 		return err
 	}
@@ -82,6 +80,24 @@ func (d *device) open(program *op.Program, image []*os.File, progress backend.Pr
 	// The cache, which is far larger, becomes resident as it fills.
 	arena.Touch()
 	d.arena = arena.Bytes
+
+	if d.pool, err = simd.NewPool(isa, d.plan.Device.Threads, region[byte](d, d.layout.Scratch)); err != nil {
+		return err
+	}
+	d.closers = append(d.closers, func() error {
+		d.pool.Close()
+		return nil
+	})
+	return nil
+}
+
+func (d *device) open(program *op.Program, image []*os.File, progress backend.Progress) (err error) {
+	if d.layout, err = plan.PlaceCPUArena(program, d.plan); err != nil {
+		return err
+	}
+	if err := d.start(program, image, progress); err != nil {
+		return err
+	}
 	for i, g := range d.groups {
 		cache, err := d.allocate(int64(d.plan.Pages[i]) * plan.PageBytes(g, d.plan.CacheDType))
 		if err != nil {
@@ -93,12 +109,8 @@ func (d *device) open(program *op.Program, image []*os.File, progress backend.Pr
 		return err
 	}
 
-	if d.pool, err = simd.NewPool(isa, d.plan.Device.Threads, region[byte](d, d.layout.Scratch)); err != nil {
-		return err
-	}
 	d.program = simd.NewProgram(d.pool, d.plan.MaxStepTokens, d.plan.MaxQueries)
 	d.closers = append(d.closers, func() error {
-		d.pool.Close()
 		d.program.Close()
 		return nil
 	})

@@ -31,6 +31,7 @@ type gpu struct {
 	info    backend.Info
 	memory
 	recurrence recurrence
+	offload    *offload
 	// peers and network are nil where there is one rank.
 	peers   *peers
 	network cuda.Network
@@ -107,7 +108,7 @@ func (g *gpu) Close() error {
 		}
 		g.peers.close()
 	}
-	return g.device.Close()
+	return errors.Join(g.offload.close(), g.device.Close())
 }
 
 // samples is false on the stages of a pipeline before the last.
@@ -118,7 +119,11 @@ func (g *gpu) Image() ([]*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	return []*os.File{file}, nil
+	inRAM, err := g.offload.image()
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return append([]*os.File{file}, inRAM...), nil
 }
 
 func (g *gpu) Launch(s *step.Step) error {
@@ -134,6 +139,7 @@ func (g *gpu) Launch(s *step.Step) error {
 func (g *gpu) launch(s *step.Step, rows, queries int, run func() error) error {
 	f := &g.flights[g.launched%len(g.flights)]
 	g.launched++
+	g.offload.begin()
 	if err := g.peers.err(); err != nil {
 		return err
 	}
@@ -177,7 +183,7 @@ func (g *gpu) Collect(s *step.Step) error {
 	if err := f.done.Wait(); err != nil {
 		return fmt.Errorf("the GPU failed during a step: %w", err)
 	}
-	if err := g.peers.err(); err != nil {
+	if err := cmp.Or(g.offload.end(), g.peers.err()); err != nil {
 		return err // the step may have ended only because its exchanges were aborted
 	}
 	if times := cuda.View[time.Duration](f.output); times[0] != 0 { // only a first stage notes its beginning

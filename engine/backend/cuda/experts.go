@@ -11,6 +11,9 @@ import (
 
 // experts adds the stage of a mixture and any norm of its router's input, and returns how many of the ops after it it absorbed.
 func (g *gpu) experts(norm *op.RMSNorm, o op.Experts) int {
+	if o.InRAM {
+		return g.expertsInRAM(norm, o)
+	}
 	e := cuda.Experts{
 		X: g.value(o.In), Factors: g.vector(o.Factors), Top: o.Top, Shared: o.Shared, Normalise: o.Normalise,
 		Router: cuda.Linear{X: g.value(o.RouterIn), W: g.weightsOf(o.Router), Bias: g.vector(o.Router.Bias), K: o.Router.Cols},
@@ -24,13 +27,16 @@ func (g *gpu) experts(norm *op.RMSNorm, o op.Experts) int {
 		kind += fmt.Sprint(" ", bank.W.Format.Name, bank.W.Format.RecordBytes)
 	}
 	exactly := func(product cuda.Grouped) { g.exactGrouped(product, o) }
-	run := func(rows int, y cuda.Ptr, output cuda.Output) {
+	return g.addExperts(kind, o, func(rows int, y cuda.Ptr, output cuda.Output) {
 		if e.Rows, e.Y, e.Output, e.Multiply = rows, y, output, nil; g.exact && o.GateUp.Exact != nil {
 			e.Multiply = exactly
 		}
 		g.queue.Experts(e)
-	}
+	})
+}
 
+// addExperts adds the stage in which run leaves a mixture's results where the ops after it want them.
+func (g *gpu) addExperts(kind string, o op.Experts, run func(rows int, y cuda.Ptr, output cuda.Output)) int {
 	out, output := o.Out, cuda.ToHalf
 	switch next := g.opAt(o.Out.ID + 1).(type) {
 	case op.AllReduce:

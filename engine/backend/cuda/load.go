@@ -46,7 +46,11 @@ func (g *gpu) load(image []*os.File, progress backend.Progress) error {
 			return err
 		}
 	}
-	if err := g.placeWeights(image, progress); err != nil {
+	onCard, err := g.openOffload(image, progress)
+	if err != nil {
+		return err
+	}
+	if err := g.placeWeights(image, onCard); err != nil {
 		return err
 	}
 	g.queue = cuda.NewQueue(g.device, g.plan.DType, cuda.Scratch{
@@ -70,7 +74,7 @@ func (g *gpu) load(image []*os.File, progress backend.Progress) error {
 	if err := g.warmUp(len(image) > 0, progress); err != nil {
 		return fmt.Errorf("warm up on %s: %w", g.card.Name, err)
 	}
-	g.info.Kernels = fmt.Sprintf("%s, %s, %d graphs", g.device.Card().Code, library, len(g.graphs))
+	g.info.Kernels = fmt.Sprintf("%s, %s, %d graphs", g.device.Card().Code, library, len(g.graphs)) + g.offload.describe()
 	return g.checkReserve()
 }
 
