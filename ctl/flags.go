@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+
+	"github.com/llmd/llmd/ctl/client"
 )
 
 // value is a flag with a parser of our own. Its usage text states any default.
@@ -199,4 +201,15 @@ func parseCards(text string) (cards []uint64, err error) {
 		}
 	}
 	return cards, nil
+}
+
+func parseLayers(text string) (int, error) {
+	if strings.EqualFold(text, "auto") {
+		return client.AutoCPUMoE, nil
+	}
+	n, err := between(0, math.MaxInt32)(text)
+	if err != nil {
+		return 0, errors.New("it must be a number of layers, or auto")
+	}
+	return n, nil
 }

@@ -59,7 +59,7 @@ var foreignFlags = []foreign{
 	{"node-rank", false, []string{"0"}, onlyServe},
 	{"master-addr master-port", false, nil, onlyServe},
 	{"enable-expert-parallel", true, whenOff, "llmd splits a model by -tp and -pp only"},
-	{"cpu-offload-gb", false, []string{"0"}, "all weights are on the device; -q makes them smaller"},
+	{"cpu-offload-gb", false, []string{"0"}, "-q makes the weights smaller, and --n-cpu-moe keeps experts in RAM"},
 	{"num-gpu-blocks-override", false, nil, "--kv-cache-memory sets the cache's size"},
 	{"enable-lora", true, whenOff, "llmd has no adapters; merge one into its model"},
 	{"lora-modules max-loras max-lora-rank", false, nil, "llmd has no adapters; merge one into its model"},

@@ -98,6 +98,7 @@ func (a *app) addLoadFlags(cmd *cobra.Command, o *client.LoadOptions) *pflag.Fla
 	flags.BoolVar(&o.AllowQualityLoss, "allow-quality-loss", false, "load even if -q or the cache's type loses more than the bound")
 	flags.Var(into(&o.TensorParallelSize, parseCount), "tensor-parallel-size", "split each layer over `N` cards (also -tp)")
 	flags.Var(into(&o.PipelineParallelSize, parseCount), "pipeline-parallel-size", "share the layers among `N` cards (also -pp)")
+	flags.Var(into(&o.CPUMoE, parseLayers), "n-cpu-moe", "run the experts of `N` layers on the CPU, from RAM; auto takes the fewest that let the model fit")
 	flags.BoolVar(&o.DisablePrefixCaching, "no-enable-prefix-caching", false, "never reuse the cache of an earlier prompt")
 	for _, name := range cachingFlags {
 		flag := flags.VarPF(into(&o.DisablePrefixCaching, parseOff), name, "", "")
@@ -224,6 +225,9 @@ func formatPlan(info *client.ModelInfo) string {
 		fmt.Sprintf("  cache\t%9s  for %s tokens in %s", formatBytes(plan.CacheBytes), formatCount(plan.CacheTokens), cmp.Or(plan.KVCacheDType, plan.DType)),
 		fmt.Sprintf("  reserve\t%9s", formatBytes(plan.ReserveBytes)),
 		fmt.Sprintf("  total\t%9s  of %s free", formatBytes(plan.TotalBytes), formatBytes(free)))
+	if plan.CPUMoELayers > 0 {
+		rows = append(rows, fmt.Sprintf("  in RAM\t%9s  for experts", formatBytes(plan.RAMBytes)))
+	}
 	if len(info.Notes) == 0 {
 		return table(rows...)
 	}

@@ -66,12 +66,12 @@ func TestFlagsReachTheDaemon(t *testing.T) {
 			line: `load org/tiny@v2 --name n --dry-run --device cuda --gpus 0,2 --dtype float16 --max_model_len 010
 				--max-num-seqs 3 --max-num-batched-tokens 4 --enforce-eager --gpu-memory-utilization 0.5 --kv-cache-memory 2K
 				--kv-cache-dtype fp8 -q awq -tp 5 -pp=6 --no-enable-prefix-caching --load-format dummy
-				--deepspeed_fp_bits 6 --allow-quality-loss --load-in-4bit --pin --keep-alive 2m`,
+				--deepspeed_fp_bits 6 --allow-quality-loss --load-in-4bit --n-cpu-moe Auto --pin --keep-alive 2m`,
 			want: []string{`model = "org/tiny@v2", name = "n", options = (device = "cuda", gpus = [0, 2], dtype = "float16", ` +
 				`maxModelLen = 10, maxNumSeqs = 3, maxNumBatchedTokens = 4, enforceEager = true, gpuMemoryUtilization = 0.5, ` +
 				`kvCacheMemory = 2048, kvCacheDtype = "fp8", quantization = "awq", tensorParallelSize = 5, pipelineParallelSize = 6, ` +
 				`disablePrefixCaching = true, loadFormat = "dummy", deepspeedFpBits = 6, allowQualityLoss = true, loadIn8bit = false, ` +
-				`loadIn4bit = true, loadInSmooth = false, chatTemplate = "", tokenizerMode = "auto"), dryRun = true, hub = (token = "secret", offline = false), ` +
+				`loadIn4bit = true, loadInSmooth = false, chatTemplate = "", tokenizerMode = "auto", nCpuMoe = -1), dryRun = true, hub = (token = "secret", offline = false), ` +
 				`pin = true, keepAliveSeconds = (value = 120)`},
 		},
 		{line: "load org/tiny --load-in-8bit --keep-alive -1", want: []string{"loadIn8bit = true", "keepAliveSeconds = (value = -1)"}},

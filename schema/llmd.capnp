@@ -167,6 +167,8 @@ struct LoadOptions {
   tokenizerMode @21 :Text;
   # "auto", or "mistral" for tekken.json or tokenizer.model, and Mistral's own chat
   # format, where the model also has a tokenizer.json.
+  nCpuMoe @22 :Int32;
+  # The layers whose experts stay in RAM and run on the CPU. -1 takes the fewest with which the model fits.
 }
 
 struct HubAccess {
@@ -243,6 +245,9 @@ struct Plan {
   quantization @14 :Text;  # The weights' format, for people. Empty if they are not quantised.
   tensorParallelSize @15 :UInt32;    # The ranks that share each layer.
   stageLayers @16 :List(UInt32);     # The layers in each stage of a pipeline. Empty for one rank.
+  cpuMoeLayers @17 :UInt32;          # The layers whose experts run on the CPU beside the cards.
+  ramBytes @18 :UInt64;              # What those hold in RAM. It is not among the bytes above,
+  ramWeightBytesPerToken @19 :UInt64;  # and nor is what decoding one token reads of it.
 }
 
 struct PlanDevice {

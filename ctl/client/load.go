@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"math"
 	"time"
 
 	"capnproto.org/go/capnp/v3"
@@ -62,7 +63,12 @@ type LoadOptions struct {
 	ChatTemplate string
 	// TokenizerMode is "auto", or "mistral" to prefer tekken.json or tokenizer.model to tokenizer.json.
 	TokenizerMode string
+	// CPUMoE is the number of layers whose experts stay in RAM and run on the CPU, or [AutoCPUMoE].
+	CPUMoE int
 }
+
+// AutoCPUMoE puts the experts of the fewest layers in RAM with which the model fits.
+const AutoCPUMoE = -1
 
 // Progress says how far a stage of a load or a download has come.
 type Progress struct {
@@ -125,6 +131,11 @@ type Plan struct {
 	// layers in each stage of a pipeline. Devices has each rank's, stage by stage.
 	TensorParallelSize int   `json:"tensor_parallel_size,omitempty"`
 	StageLayers        []int `json:"stage_layers,omitempty"`
+	// CPUMoELayers counts the layers whose experts run on the CPU beside the cards. What they
+	// hold in RAM, and what one token reads of that, is not among the bytes above.
+	CPUMoELayers           int    `json:"cpu_moe_layers,omitempty"`
+	RAMBytes               uint64 `json:"ram_bytes,omitempty"`
+	RAMWeightBytesPerToken uint64 `json:"ram_weight_bytes_per_token,omitempty"`
 }
 
 // PlanDevice is a device as it was before the load.
@@ -215,6 +226,7 @@ func (o LoadOptions) encode(s schema.LoadOptions) {
 	s.SetLoadInSmooth(o.LoadInSmooth)
 	check(s.SetChatTemplate(o.ChatTemplate))
 	check(s.SetTokenizerMode(o.TokenizerMode))
+	s.SetNCpuMoe(int32(max(math.MinInt32, min(o.CPUMoE, math.MaxInt32))))
 }
 
 func decodeModelInfo(s schema.ModelInfo) ModelInfo {
@@ -261,6 +273,8 @@ func decodePlan(s schema.Plan) Plan {
 		WeightBytesPerToken: s.WeightBytesPerToken(),
 		KVCacheDType:        must(s.KvCacheDtype()),
 		Quantization:        must(s.Quantization()),
+
+		CPUMoELayers: int(s.CpuMoeLayers()), RAMBytes: s.RamBytes(), RAMWeightBytesPerToken: s.RamWeightBytesPerToken(),
 	}
 }
 

@@ -26,7 +26,7 @@ Deepspeed-FP-Bits = 6
 quantization = "deepspeedfp"
 kv_cache_memory = "1.5GiB"
 gpus = [1]
-
+n-cpu-moe = "Auto"
 [models.small]
 model = "/models/small/"
 enforce_eager = false
@@ -48,7 +48,7 @@ func TestAFileMeansTheSameHoweverItIsSaved(t *testing.T) {
 	want.Defaults = Defaults{Options{EnforceEager: true, NoPrefixCaching: true}, &halfHour}
 	want.Models["org/big"] = Model{Source: "org/big@v2", Pin: true, Defaults: Defaults{Options{
 		Device: Auto, LoadFormat: Auto, GPUs: []int{1}, EnforceEager: true, NoPrefixCaching: true,
-		Quantization: "deepspeedfp", DeepSpeedFPBits: 6, KVCacheMemory: 3 << 29,
+		Quantization: "deepspeedfp", DeepSpeedFPBits: 6, KVCacheMemory: 3 << 29, CPUMoE: -1,
 	}, &halfHour}}
 	want.Models["small"] = Model{Source: "/models/small", Defaults: Defaults{Options{Device: Auto, LoadFormat: Auto}, new(Seconds(-1))}}
 
@@ -81,6 +81,8 @@ func TestABadFileIsRefusedWithItsLine(t *testing.T) {
 		{`"30m"`, `"half an hour"`, `:3: "keep_alive" is wrong: it must be a time`},
 		{`"1.5GiB"`, `"plenty"`, `:16: "kv_cache_memory" is wrong: it must be a size`},
 		{`"1M"`, `"1G"`, `:8: request_size must be from 1KiB to 32MiB`},
+		{`"Auto"`, `"all"`, `:18: "n-cpu-moe" is wrong: it must be a number of layers`},
+		{`"Auto"`, `-7`, `:18: --n-cpu-moe -7 must be`},
 		{`gpus = [1]`, `gpus = 1`, `:17: "gpus" must be a list`},
 		{`gpus = [1]`, `device = "tpu"`, `:17: --device "tpu" is unknown`},
 		{`gpus = [1]`, `gpu_memory_utilization = nan`, `:17: "gpu_memory_utilization" must be a finite number`},

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math"
 	"regexp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -45,6 +46,7 @@ type Options struct {
 	// ChatTemplate is Jinja source, which takes the place of the model's.
 	ChatTemplate  string `json:"chat_template,omitzero"`
 	TokenizerMode string `json:"tokenizer_mode,omitzero"`
+	CPUMoE        Layers `json:"n_cpu_moe,omitzero"`
 }
 
 // Over returns the options, with defaults in the place of those that are unset or auto.
@@ -72,7 +74,7 @@ func (o Options) yieldTo(chosen Options) Options {
 		o.Quantization, o.DeepSpeedFPBits, o.LoadIn8Bit, o.LoadIn4Bit, o.LoadInSmooth = "", 0, false, false, false
 	}
 	if strings.EqualFold(chosen.Device, string(plan.CPU)) {
-		o.GPUs, o.GPUMemoryUtilization = nil, 0
+		o.GPUs, o.GPUMemoryUtilization, o.CPUMoE = nil, 0, 0
 	}
 	if len(chosen.GPUs) > 0 {
 		o.Device = ""
@@ -122,7 +124,7 @@ func (o Options) Plan() plan.Options {
 		MaxModelLen: o.MaxModelLen, MaxSeqs: o.MaxNumSeqs, MaxStepTokens: o.MaxNumBatchedTokens,
 		GPUMemoryUtilization: o.GPUMemoryUtilization, KVCacheBytes: int64(o.KVCacheMemory),
 		TensorParallel: o.TensorParallelSize, PipelineParallel: o.PipelineParallelSize,
-		Eager: o.EnforceEager, NoPrefixCaching: bool(o.NoPrefixCaching),
+		Eager: o.EnforceEager, NoPrefixCaching: bool(o.NoPrefixCaching), CPUMoE: int(o.CPUMoE),
 	}
 }
 
@@ -136,6 +138,25 @@ func (n *Negated) UnmarshalJSON(data []byte) error {
 	err := json.Unmarshal(data, &on)
 	*n = Negated(!on)
 	return err
+}
+
+// Layers is a number, which a file may also give as "auto".
+type Layers int
+
+func (l Layers) MarshalJSON() ([]byte, error) {
+	if l == plan.AutoCPUMoE {
+		return json.Marshal(Auto)
+	}
+	return json.Marshal(int(l))
+}
+
+func (l *Layers) UnmarshalJSON(data []byte) error {
+	if strings.EqualFold(string(data), strconv.Quote(Auto)) {
+		*l = plan.AutoCPUMoE
+	} else if json.Unmarshal(data, (*int)(l)) != nil {
+		return errors.New(`it must be a number of layers, or "auto"`)
+	}
+	return nil
 }
 
 // Size is a number of bytes, which a file may also give as "1.5GiB".

@@ -81,11 +81,17 @@ func (c Chooser) Choose(wish Wish) ([]plan.Device, error) {
 	if listed != nil {
 		gpus = listed
 	}
+	var beside plan.HostCPU
+	if host, err := c.host(); err == nil { // only --n-cpu-moe needs it, and refuses without
+		beside = plan.HostCPU{FreeBytes: host[0].FreeBytes, Threads: host[0].Threads}
+	}
 	var usable []plan.Device
 	var problems []string
 	for _, g := range gpus {
 		if g.Problem == "" {
-			usable = append(usable, plan.Device{Kind: plan.CUDA, Name: g.Name, Index: g.Index, UUID: g.UUID, TotalBytes: g.TotalBytes, FreeBytes: g.FreeBytes, Fabric: g.Fabric})
+			usable = append(usable, plan.Device{
+				Kind: plan.CUDA, Name: g.Name, Index: g.Index, UUID: g.UUID, TotalBytes: g.TotalBytes, FreeBytes: g.FreeBytes, Fabric: g.Fabric, CPU: beside,
+			})
 		} else {
 			problems = append(problems, fmt.Sprintf("%v cannot be used: %s", g, g.Problem))
 		}

@@ -50,6 +50,7 @@ func (m *Manager) decide(j *job, files *checkpoint, act func(placement) error) (
 		attainable := slices.Clone(devices)
 		for i := range attainable {
 			attainable[i].FreeBytes = pools[i].Attainable()
+			attainable[i].CPU.FreeBytes += m.yieldingRAM(devices[i], j.slot)
 		}
 		choices, refusal := candidates(files.model, attainable, pools, j.options)
 		if len(choices) == 0 {
@@ -59,6 +60,18 @@ func (m *Manager) decide(j *job, files *checkpoint, act func(placement) error) (
 			return p, err
 		}
 	}
+}
+
+// yieldingRAM returns what the experts of the models on a card would give back by making room on it.
+func (m *Manager) yieldingRAM(card plan.Device, own *slot) (bytes int64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, model := range m.residents {
+		if model.isOn(card) && (model.slot == own || !model.slot.entry.Pin) {
+			bytes += model.Plan.RAMOn(card.Host)
+		}
+	}
+	return bytes
 }
 
 // choose is not current if the models have changed since the devices were measured.
@@ -98,7 +111,7 @@ func sizes(m *model.Model, devices []plan.Device, options plan.Options) (placeme
 	if err != nil || options.KVCacheBytes > 0 || options.GPUMemoryUtilization > 0 || whole.CacheTokens <= whole.MaxModelLen {
 		return placement{whole: whole, least: whole}, err
 	}
-	options.MaxModelLen = whole.MaxModelLen
+	options.MaxModelLen, options.CPUMoE = whole.MaxModelLen, whole.CPUMoE
 	options.KVCacheBytes = 1 + int64(float64(whole.CacheBytes)*float64(whole.MaxModelLen)/float64(whole.CacheTokens))
 	small, err := plan.New(m, device, options)
 	if tooSmall, ok := errors.AsType[*plan.DoesNotFitError](err); ok { // which comes with the smallest there is

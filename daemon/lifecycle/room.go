@@ -87,7 +87,10 @@ func (m *Manager) confirm(j *job, files *checkpoint, p placement, made bool) (pl
 		if err != nil {
 			return p, err
 		}
-		if !slices.ContainsFunc(devices, func(d plan.Device) bool { return d.FreeBytes < bytesOn(inForce, d) }) {
+		lacksRoom := func(d plan.Device) bool {
+			return d.FreeBytes < bytesOn(inForce, d) || d.CPU.FreeBytes < inForce.RAMOn(d.Host)
+		}
+		if !slices.ContainsFunc(devices, lacksRoom) {
 			p.whole.Device.FreeBytes, p.least.Device.FreeBytes = devices[0].FreeBytes, devices[0].FreeBytes
 			for rank := range p.whole.Ranks {
 				p.whole.Ranks[rank].Device.FreeBytes = devices[rank].FreeBytes

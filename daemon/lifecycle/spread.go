@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/llmd/llmd/daemon/config"
@@ -79,6 +80,9 @@ func candidates(m *model.Model, devices []plan.Device, pools []ledger.Pool, o co
 		for i := range devices {
 			add(sizes(m, devices[i:i+1], o.Plan()))
 		}
+		if len(devices) > 1 && o.CPUMoE == plan.AutoCPUMoE { // further cards are faster than the CPU
+			choices = slices.DeleteFunc(choices, func(p placement) bool { return p.whole.CPUMoE > 0 })
+		}
 		if len(choices) > 0 || len(devices) == 1 {
 			return choices, refusal
 		}
@@ -101,7 +105,7 @@ func candidates(m *model.Model, devices []plan.Device, pools []ledger.Pool, o co
 // fixed is the placement of a plan whose cache never shrinks.
 func fixed(p *plan.Plan, err error) (placement, error) { return placement{whole: p, least: p}, err }
 
-// imagine plans for idle cards of the sizes that the user gave.
+// imagine plans for idle cards of the sizes that the user gave, beside any amount of RAM.
 func imagine(m *model.Model, sizes []int64, o config.Options) (placement, error) {
 	if o.Device == string(plan.CPU) || len(o.GPUs) > 0 {
 		return placement{}, fault.InvalidArgument.In("cards", "--cards stands in for this machine's devices; leave out --gpus and --device cpu")
@@ -109,7 +113,10 @@ func imagine(m *model.Model, sizes []int64, o config.Options) (placement, error)
 	var cards []plan.Device
 	for i, bytes := range sizes {
 		name := fmt.Sprintf("a card of %.3g GiB", float64(bytes)/(1<<30))
-		cards = append(cards, plan.Device{Kind: plan.CUDA, Name: name, Index: i, UUID: fmt.Sprint("imagined-", i), TotalBytes: bytes, FreeBytes: bytes})
+		cards = append(cards, plan.Device{
+			Kind: plan.CUDA, Name: name, Index: i, UUID: fmt.Sprint("imagined-", i), TotalBytes: bytes, FreeBytes: bytes,
+			CPU: plan.HostCPU{FreeBytes: math.MaxInt64, Threads: 1},
+		})
 	}
 	p, err := fixed(plan.Place(m, cards, o.Plan()))
 	if err != nil {

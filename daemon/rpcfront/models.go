@@ -88,6 +88,7 @@ func (c *codec) loadOptions(from schema.LoadOptions) config.Options {
 		NoPrefixCaching:      config.Negated(from.DisablePrefixCaching()),
 		ChatTemplate:         get(c, from.ChatTemplate),
 		TokenizerMode:        get(c, from.TokenizerMode),
+		CPUMoE:               config.Layers(from.NCpuMoe()),
 	}
 }
 
@@ -117,6 +118,7 @@ func (c *codec) putInfo(to schema.ModelInfo, info lifecycle.Info) {
 
 func (c *codec) putPlan(to schema.Plan, p *plan.Plan) {
 	var sum plan.Part
+	var ram int64
 	buildList(c, to.NewDevices, p.Parts(), func(c *codec, to schema.PlanDevice, part plan.Part) {
 		d := part.Device
 		c.note(to.SetDevice(lifecycle.DeviceName(d)))
@@ -131,6 +133,8 @@ func (c *codec) putPlan(to schema.Plan, p *plan.Plan) {
 		sum.CacheBytes += part.CacheBytes
 		sum.ReserveBytes += part.ReserveBytes
 		sum.WeightBytesPerToken += part.WeightBytesPerToken
+		sum.RAM.WeightBytesPerToken += part.RAM.WeightBytesPerToken
+		ram += part.RAM.TotalBytes()
 	})
 	to.SetTensorParallelSize(uint32(p.Split.Width()))
 	if stages, err := to.NewStageLayers(int32(len(p.Split.Layers))); err != nil {
@@ -154,6 +158,9 @@ func (c *codec) putPlan(to schema.Plan, p *plan.Plan) {
 	to.SetReserveBytes(uint64(sum.ReserveBytes))
 	to.SetTotalBytes(uint64(sum.TotalBytes()))
 	to.SetWeightBytesPerToken(uint64(sum.WeightBytesPerToken))
+	to.SetCpuMoeLayers(uint32(p.CPUMoE))
+	to.SetRamBytes(uint64(ram))
+	to.SetRamWeightBytesPerToken(uint64(sum.RAM.WeightBytesPerToken))
 }
 
 func (s *session) Pull(ctx context.Context, call schema.Daemon_pull) error {

@@ -93,41 +93,47 @@ func (r *rig) checksAsTheReference(tokens []int32, noise float64) {
 	}
 }
 
+var imageRoom = size{context: 20, slots: 1, stepTokens: 20, cacheTokens: 20}
+
 // opensOnImage replaces a back end by one that has only its image, and a checkpoint that cannot be read.
 func (c Config) opensOnImage(t *testing.T) {
-	const length = 20
-	room, all := size{context: length, slots: 1, stepTokens: length, cacheTokens: length}, layers()
+	room, all := imageRoom, layers()
 	for name, prepare := range map[string]func(*testing.T) load{
 		"checkpoint": func(t *testing.T) load { return c.prepareStack(t, all[len(all)-pick(c, 5, 1):], room, nil) },
-		"experts": func(t *testing.T) load {
-			return c.prepareShaped(t, stackOf("one-order"), stackShape{inner: 32, heads: 2, kvHeads: 2, experts: true}, room, nil)
-		},
+		"experts":    c.expertsForImage,
 		"at-load": func(t *testing.T) load {
 			c := c.withCache(quant.E4M3)
 			c.Options.Quantization = string(quant.SchemeInt4)
 			return c.prepare(t, builtIn(t, "qwen3").checkpoint(t), model.Options{}, room)
 		},
 	} {
-		t.Run(name, func(t *testing.T) {
-			l, tokens := prepare(t), stackText("text", length)
-			run := func(r *rig) []row {
-				s := r.start(tokens)
-				return append(r.prefill(everyRow, s, length-1), r.score(everyRow, span{s, 1})...)
-			}
-			first, err := c.Open(l.program, l.plan, nil, nil, func(backend.Stage, int64, int64) {})
-			must(t, err)
-			want := run(newRig(t, first, l))
-			image, err := first.Image()
-			must(t, err)
-			t.Cleanup(func() { closeAll(t, image) })
-			must(t, first.Close())
-			if len(image) == 0 {
-				t.Skip("the back end has no image")
-			}
-			makeUnreadable(l.program)
-			sameBits(t, "on the image", run(c.start(t, l, image)), byPosition(want))
-		})
+		t.Run(name, func(t *testing.T) { c.openOnImage(t, prepare(t)) })
 	}
+}
+
+func (c Config) expertsForImage(t *testing.T) load {
+	return c.prepareShaped(t, stackOf("one-order"), stackShape{inner: 32, heads: 2, kvHeads: 2, experts: true}, imageRoom, nil)
+}
+
+func (c Config) openOnImage(t *testing.T, l load) {
+	length := l.plan.MaxModelLen
+	tokens := stackText("text", length)
+	run := func(r *rig) []row {
+		s := r.start(tokens)
+		return append(r.prefill(everyRow, s, length-1), r.score(everyRow, span{s, 1})...)
+	}
+	first, err := c.Open(l.program, l.plan, nil, nil, func(backend.Stage, int64, int64) {})
+	must(t, err)
+	want := run(newRig(t, first, l))
+	image, err := first.Image()
+	must(t, err)
+	t.Cleanup(func() { closeAll(t, image) })
+	must(t, first.Close())
+	if len(image) == 0 {
+		t.Skip("the back end has no image")
+	}
+	makeUnreadable(l.program)
+	sameBits(t, "on the image", run(c.start(t, l, image)), byPosition(want))
 }
 
 func closeAll(t *testing.T, files []*os.File) {

@@ -102,6 +102,7 @@ func (c Config) prepare(t *testing.T, dir string, o model.Options, s size) load 
 	options := c.Options
 	options.MaxModelLen, options.MaxSeqs, options.MaxStepTokens = s.context, s.slots, s.stepTokens
 	device := plan.Device{Kind: c.Kind, TotalBytes: 1 << 40, FreeBytes: 1 << 40, Threads: cmp.Or(c.Threads, runtime.GOMAXPROCS(0))}
+	device.CPU = plan.HostCPU{FreeBytes: device.FreeBytes, Threads: min(device.Threads, 4)}
 	ranks := max(options.TensorParallel, 1) * max(options.PipelineParallel, 1)
 	p, err := plan.Across(m, slices.Repeat([]plan.Device{device}, ranks), options)
 	must(t, err)
