@@ -114,44 +114,61 @@ DEVICE Scored ranked(uint64_t rank) {
   return {static_cast<int>(~rank), __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits)};
 }
 
-// Logits reads a row, with the penalties where it has counts.
+// Logits reads a row, with the penalties where it has counts. Both are padded to a multiple of 4.
 struct Logits {
   const float* row;
   int vocab;
   const uint16_t* counts = nullptr;
   float repetition = 1.f, frequency = 0.f, presence = 0.f;
 
-  template <bool kPenalised, class Visit>
-  DEVICE void visit_range(int first, int end, int stride, Visit visit) const {
-    constexpr int kAtOnce = 8;  // loads in flight
-    for (int base = first; base < end; base += kAtOnce * stride) {
-      float logits[kAtOnce];
-      uint32_t seen[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; i++) {
-        const int token = min(base + i * stride, end - 1);
-        logits[i] = row[token];
-        seen[i] = kPenalised ? counts[token] : 0;
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; i++) {
-        float logit = logits[i];
-        if (seen[i]) logit = logit > 0.f ? logit / repetition : logit * repetition;
-        if (seen[i] & kMaxCount) logit -= (seen[i] & kMaxCount) * frequency + presence;
-        if (base + i * stride < end) visit(base + i * stride, logit);
-      }
-    }
+  DEVICE float penalise(float logit, uint32_t seen) const {
+    if (seen) logit = logit > 0.f ? logit / repetition : logit * repetition;
+    return seen & kMaxCount ? logit - ((seen & kMaxCount) * frequency + presence) : logit;
   }
 
+  // each visits a thread's share of a range, which `threads` of them read together. The loop
+  // stays short, because a kernel's first pass over its own code is slower than one over a few tokens.
   template <class Visit>
-  DEVICE void each(int first, int end, int stride, Visit visit) const {
-    counts ? visit_range<true>(first, end, stride, visit) : visit_range<false>(first, end, stride, visit);
+  DEVICE void each(int first, int end, int thread, int threads, Visit visit) const {
+#pragma unroll 1
+    for (int token = first + thread; token < end; token += threads) visit(token, penalise(row[token], counts ? counts[token] : 0));
+  }
+
+  // stream does that with many loads in flight, for a long range that starts at a multiple of 4.
+  template <class Visit>
+  DEVICE void stream(int first, int end, int thread, int threads, Visit visit) const {
+    const int whole = counts ? first : first + max(end - first, 0) / (16 * threads) * (16 * threads);
+#pragma unroll 1
+    for (int at = first + 4 * thread; at < whole; at += 16 * threads) {
+      float4 v[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) v[i] = as<float4>(row + at + 4 * threads * i);
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const int token = at + 4 * threads * i;
+        visit(token, v[i].x), visit(token + 1, v[i].y), visit(token + 2, v[i].z), visit(token + 3, v[i].w);
+      }
+    }
+#pragma unroll 2
+    for (int token = whole + 4 * thread; token < end; token += 4 * threads) {
+      float4 v = as<float4>(row + token);
+      if (counts) {
+        const uint2 seen = as<uint2>(counts + token);
+        if (seen.x | seen.y) {
+          v = {penalise(v.x, seen.x & 0xffff), penalise(v.y, seen.x >> 16), penalise(v.z, seen.y & 0xffff), penalise(v.w, seen.y >> 16)};
+        }
+      }
+      visit(token, v.x);
+      if (token + 1 < end) visit(token + 1, v.y);
+      if (token + 2 < end) visit(token + 2, v.z);
+      if (token + 3 < end) visit(token + 3, v.w);
+    }
   }
 
   // each visits this thread's share of the whole row.
   template <class Visit>
   DEVICE void each(Visit visit) const {
-    each(threadIdx.x, vocab, kThreads, visit);
+    stream(0, vocab, threadIdx.x, kThreads, visit);
   }
 
   DEVICE uint64_t best(bool& finite) const { return best(0, vocab, finite); }
@@ -160,12 +177,25 @@ struct Logits {
   DEVICE uint64_t best(int first, int end, bool& finite) const {
     Scored top = {vocab, -kInfinity};
     float zero = 0.f;  // NaN once it has met an infinity or a NaN
-    each(first + threadIdx.x, end, kThreads, [&](int token, float logit) {
+    stream(first, end, threadIdx.x, kThreads, [&](int token, float logit) {
       zero = fmaf(logit, 0.f, zero);
       if (logit > top.value) top = {token, logit};
     });
     finite = zero == 0.f;
     return across_block(rank_of(top.token, top.value), Max{});
+  }
+};
+
+// FewLogits is for the short ranges that survey.cu is left with.
+struct FewLogits : Logits {
+  template <class Visit>
+  DEVICE void stream(int first, int end, int thread, int threads, Visit visit) const {
+    Logits::each(first, end, thread, threads, visit);
+  }
+
+  template <class Visit>
+  DEVICE void each(Visit visit) const {
+    stream(0, vocab, threadIdx.x, kThreads, visit);
   }
 };
 
@@ -177,15 +207,16 @@ struct Share {
 
 // Weights gives each token a distance below the best, in 2^-26 of a halving,
 // and from that its weight, in 2^-40 of the best's.
-struct Weights {
+template <class Source>
+struct WeightsOf {
   static constexpr float kPerHalving = 1 << 26;
   static constexpr uint32_t kFarthest = 40u << 26;
 
-  Logits logits;
+  Source logits;
   float best, scale;
   uint32_t cutoff = kFarthest;  // the greatest distance kept
 
-  static DEVICE Weights at(float temperature, const Logits& logits, float best) {
+  static DEVICE WeightsOf at(float temperature, const Source& logits, float best) {
     return {logits, best, fminf(kLog2E * kPerHalving / temperature, 1e38f)};
   }
 
@@ -224,6 +255,7 @@ struct Weights {
       if (!cuts) return cutoff;
       low += bin << shift;
       span = min((1u << shift) - 1, span - (bin << shift));
+      if (wanted == Histogram::at(bin)) return low + span;  // all of the bin is kept
     }
     return low;
   }
@@ -254,12 +286,14 @@ struct Weights {
     Scratch& s = scratch();
     uint64_t point = 0;
     for (bool whole = true; end - first > 1; whole = false) {
-      const int share = ceil_div(end - first, kWarps), mine = first + warp_id() * share;
+      const int share = end - first > 4 * kWarps ? ceil_div(end - first, 4 * kWarps) * 4 : ceil_div(end - first, kWarps);
+      const int mine = first + warp_id() * share;
       uint64_t mass = 0;
-      logits.each(mine + lane_id(), min(mine + share, end), 32, [&](int, float logit) {
+      auto add = [&](int, float logit) {
         const uint32_t away = distance(logit);
         if (away >= nearest && away <= cutoff) mass += weight(away);
-      });
+      };
+      share > 32 ? logits.stream(mine, min(mine + share, end), lane_id(), 32, add) : logits.Logits::each(mine, min(mine + share, end), lane_id(), 32, add);
       const uint64_t total = across_block(mass, Sum{});
       if (whole) point = point_of(total);
       const uint64_t warp_mass = s.warps[lane_id()], before = sum_before(warp_mass);
@@ -271,6 +305,9 @@ struct Weights {
     return first;
   }
 };
+
+using Weights = WeightsOf<Logits>;
+using FewWeights = WeightsOf<FewLogits>;
 
 // Biased adds up to kMaxBiases biases to a row, a thread each, until undo.
 struct Biased {

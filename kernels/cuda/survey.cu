@@ -55,7 +55,7 @@ struct Slice {
   DEVICE uint64_t best(int slices) const { return reduce_lanes<32>(survey.best[min(lane_id(), slices - 1)], Max{}); }
 };
 
-struct SurveyBest : Block<kThreads, sizeof(Scratch)> {
+struct SurveyBest : Block<kThreads, sizeof(Scratch), 2> {
   using Args = SurveyArgs;
 
   static DEVICE void run(const Args& a) {
@@ -78,7 +78,7 @@ struct SurveyCounts : Block<kThreads, sizeof(Scratch)> {
     const Weights w = Weights::at(s.q.temperature, s.logits, ranked(s.best(a.slices)).value);
     uint32_t* const counts = scratch().low;
     Histogram::clear();
-    s.logits.each(s.first + threadIdx.x, s.end, kThreads, [&](int, float logit) {
+    s.logits.stream(s.first, s.end, threadIdx.x, kThreads, [&](int, float logit) {
       const uint32_t bin = w.distance(logit) >> kBinShift;
       if (bin < kBins) atomic_add(&counts[bin], 1);
     });
@@ -135,7 +135,7 @@ struct SurveyDraw : Block<kThreads, sizeof(DrawScratch)> {
     sync_block();
     uint64_t kept = 0, all = 0;
     const int first = s.first + warp_id() * a.part;
-    s.logits.each(first + lane_id(), min(first + a.part, s.end), 32, [&](int token, float logit) {
+    s.logits.stream(first, min(first + a.part, s.end), lane_id(), 32, [&](int token, float logit) {
       const uint32_t away = w.distance(logit);
       const uint64_t weight = Weights::weight(away);
       all += weight, kept += away < band.near ? weight : 0;
@@ -153,7 +153,7 @@ struct SurveyDraw : Block<kThreads, sizeof(DrawScratch)> {
   }
 
   // cut_listed finds the cut-off, and reports whether it lies in the band.
-  static DEVICE bool cut_listed(const Query& q, Weights& listed, Band band, uint64_t before, uint64_t all) {
+  static DEVICE bool cut_listed(const Query& q, FewWeights& listed, Band band, uint64_t before, uint64_t all) {
     listed.cutoff = band.far - 1;
     if (q.top_k > 0) return listed.cut_top(q), true;
     const uint64_t wanted = Max{}(Share{q.top_p}(all), uint64_t{1});
@@ -174,7 +174,7 @@ struct SurveyDraw : Block<kThreads, sizeof(DrawScratch)> {
     for (uint32_t i = threadIdx.x; i < count; i += kThreads) {
       list.tokens[i] = load_fresh(&s.survey.list.tokens[i]), list.logits[i] = load_fresh(&s.survey.list.logits[i]);
     }
-    Weights listed = {{list.logits, static_cast<int>(count)}, w.best, w.scale};
+    FewWeights listed = {{{list.logits, static_cast<int>(count)}}, w.best, w.scale};
     if (band.near < band.far) {
       if (!cut_listed(s.q, listed, band, across_block(part, Sum{}), reduce_lanes<32>(mass, Sum{}))) return kUndecided;
       w.cutoff = min(w.cutoff, listed.cutoff);
@@ -187,7 +187,7 @@ struct SurveyDraw : Block<kThreads, sizeof(DrawScratch)> {
     });
     uint64_t rest;
     const int first = a.part * Histogram::find([&](uint64_t total) { return Weights::point_in(total, s.q.uniform) + 1; }, rest);
-    return w.token_at(first, min(first + a.part, a.sample.vocab), 0, [&](uint64_t) { return rest - 1; });
+    return FewWeights{{w.logits}, w.best, w.scale, w.cutoff}.token_at(first, min(first + a.part, a.sample.vocab), 0, [&](uint64_t) { return rest - 1; });
   }
 
   static DEVICE void run(const Args& a) {
