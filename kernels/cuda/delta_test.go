@@ -99,17 +99,19 @@ func TestDeltaRuleCarriesItsStateFromStepToStep(t *testing.T) {
 	})
 }
 
-// nearAsAWhole bounds each row's error by its length. One value says little: the norm
+// nearAsAWhole is [rig.near] for the lengths of rows. One value says little: the norm
 // magnifies the rounding of a head whose query all but misses its keys.
 func (r *rig) nearAsAWhole(what string, got, want []float32, width int) {
 	r.Helper()
-	for row := range len(want) / width {
-		var wrong, whole float64
-		for i := row * width; i < (row+1)*width; i++ {
-			wrong, whole = wrong+math.Pow(float64(got[i]-want[i]), 2), whole+math.Pow(float64(want[i]), 2)
-		}
-		if !(math.Sqrt(wrong/whole) <= 8*r.rounding()) {
-			r.Errorf("%s: row %d is off by %.2g of its length", what, row, math.Sqrt(wrong/whole))
+	rows, typical := len(want)/width, 0.0
+	wrong, own := make([]float64, rows), make([]float64, rows)
+	for i, w := range want {
+		wrong[i/width], own[i/width] = math.Hypot(wrong[i/width], float64(got[i]-w)), math.Hypot(own[i/width], float64(w))
+		typical = math.Hypot(typical, float64(w)/math.Sqrt(float64(rows)))
+	}
+	for row := range rows {
+		if !(wrong[row] <= 2*r.rounding()*(own[row]+typical)) {
+			r.Errorf("%s: row %d, of length %.3g, is off by %.3g", what, row, own[row], wrong[row])
 			return
 		}
 	}
@@ -136,6 +138,8 @@ func BenchmarkDeltaRule(b *testing.B) {
 			}
 			work, rows := l.work(spans)
 			l.launch.In, l.launch.Out = r.alloc(2*int64(rows)*int64(l.launch.InStride)), r.alloc(2*int64(rows)*32*128)
+			r.DeltaRule(l.launch, work)
+			r.must(r.device.Wait())
 			b.ResetTimer()
 			for range b.N {
 				r.DeltaRule(l.launch, work)
