@@ -25,6 +25,8 @@ var (
 		"llama-bpe": llama3Rule, "llama3": llama3Rule, "llama-v3": llama3Rule,
 		"qwen2": qwenRule, "deepseek-r1-qwen": qwenRule,
 		"tekken": {pattern: tekkenPattern, ignoreMerges: true, bos: true},
+		"qwen35": {pattern: qwen35Pattern, nfc: true},
+		"gpt-4o": {pattern: o200kPattern, ignoreMerges: true},
 		"smollm": {pattern: gpt2Pattern, digits: true},
 		"gpt-2":  {pattern: gpt2Pattern},
 	}

@@ -22,6 +22,9 @@ const (
 	qwenPattern   = contractions + `|` + wordLead + `\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|` + spaces
 	tekkenPattern = wordLead + upperish + `*` + lowerish + `+|` + wordLead + upperish + `+` + lowerish + `*|` +
 		`\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|` + spaces
+	qwen35Pattern = contractions + `|` + wordLead + `[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|` + spaces
+	o200kPattern  = wordLead + upperish + `*` + lowerish + `+` + contractions + `?|` + wordLead + upperish + `+` + lowerish + `*` + contractions + `?|` +
+		`\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|` + spaces
 )
 
 // A wordScanner returns the length of the word that a non-empty text starts with.
@@ -29,9 +32,11 @@ type wordScanner func(text string) int
 
 var knownPatterns = map[string]wordScanner{
 	gpt2Pattern:   gpt2Word,
-	llama3Pattern: func(text string) int { return gpt4Word(text, 3) },
-	qwenPattern:   func(text string) int { return gpt4Word(text, 1) },
+	llama3Pattern: func(text string) int { return gpt4Word(text, 3, letter) },
+	qwenPattern:   func(text string) int { return gpt4Word(text, 1, letter) },
+	qwen35Pattern: func(text string) int { return gpt4Word(text, 1, letter|mark) },
 	tekkenPattern: tekkenWord,
+	o200kPattern:  o200kWord,
 }
 
 func scanWords(word wordScanner) preTokenizer {
@@ -57,18 +62,33 @@ func gpt2Word(text string) int {
 	return spareLastSpace(text, skip(text, 0, whitespace))
 }
 
-func gpt4Word(text string, maxDigits int) int {
+func gpt4Word(text string, maxDigits int, letters class) int {
 	if n := contraction(text, strings.EqualFold); n > 0 {
 		return n
 	}
 	start := skipLead(text)
-	if end := skip(text, start, letter); end > start {
+	if end := skip(text, start, letters); end > start || skip(text[:start], 0, letters) > 0 { // a mark may lead, or be the word
 		return end
 	}
-	return nonWord(text, maxDigits, "\r\n")
+	return nonWord(text, maxDigits, symbolic&^letters, "\r\n")
 }
 
 func tekkenWord(text string) int {
+	if end := casedWord(text); end > 0 {
+		return end
+	}
+	return nonWord(text, 1, symbolic, "\r\n/")
+}
+
+func o200kWord(text string) int {
+	if end := casedWord(text); end > 0 {
+		return end + contraction(text[end:], strings.EqualFold)
+	}
+	return nonWord(text, 3, symbolic, "\r\n/")
+}
+
+// casedWord matches capitals and then small letters, or returns 0.
+func casedWord(text string) int {
 	const upperSet, lowerSet = upper | caseless | mark, lower | caseless | mark
 	start := skipLead(text)
 	// Walk the capitals, noting where one last counted as lower case too.
@@ -93,11 +113,11 @@ func tekkenWord(text string) int {
 	case end > start:
 		return end
 	}
-	return nonWord(text, 1, "\r\n/")
+	return 0
 }
 
 // nonWord matches digits, or symbols and then any of tail, or white space.
-func nonWord(text string, maxDigits int, tail string) int {
+func nonWord(text string, maxDigits int, symbols class, tail string) int {
 	end := 0
 	for range maxDigits {
 		if c, n := classAt(text, end); c == number {
@@ -108,7 +128,7 @@ func nonWord(text string, maxDigits int, tail string) int {
 		return end
 	}
 	start := skipBlank(text)
-	if end = skip(text, start, symbolic); end > start {
+	if end = skip(text, start, symbols); end > start {
 		return len(text) - len(strings.TrimLeft(text[end:], tail))
 	}
 	end = skip(text, 0, whitespace)
@@ -127,7 +147,7 @@ func spareLastSpace(text string, end int) int {
 }
 
 func contraction(text string, equal func(a, b string) bool) int {
-	if text[0] != '\'' {
+	if !strings.HasPrefix(text, "'") {
 		return 0
 	}
 	// One letter may have two bytes: the long s folds to s.
