@@ -77,7 +77,7 @@ func (q *Queue) bridge(p product, to quant.DType) bool {
 		}
 	}
 	size := slices.IndexFunc(bridgeWidths[source], func(width int) bool { return p.K <= width })
-	if !q.Bridges || size < 0 || p.in.order != 0 {
+	if size < 0 || p.in.order != 0 {
 		return false
 	} else if a.sums != 0 {
 		q.unfinished.Rows = 0

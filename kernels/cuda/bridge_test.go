@@ -75,7 +75,6 @@ func (r *rig) watchLibrary() *watchedLibrary {
 		r.must(err)
 	}
 	r.UseLibrary(w)
-	r.Bridges = true
 	return w
 }
 

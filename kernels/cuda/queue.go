@@ -21,8 +21,6 @@ type Queue struct {
 	// unfinished, unless it has no rows, is a product whose sums wait in the wide scratch.
 	unfinished product
 	held       heldProduct
-	// Bridges turns on the kernels of bridge.cu.
-	Bridges bool
 }
 
 // kernelName is the kernel NAME[_SOURCE][_SIZE][_DTYPE] of a module.

@@ -56,6 +56,23 @@ struct Embed : Block<256> {
 };
 EXPORT_KERNEL_16(embed, Embed)
 
+// Copy moves a step's inputs or results between the card and pinned host memory. A copy
+// engine would take longer to start, and to hand back to the kernels, than the copy takes.
+struct Copy : Block<256> {
+  struct Args {
+    uint2* to;
+    const uint2* from;
+    int count;
+  };
+
+  static DEVICE void run(const Args& a) {
+    const int i = blockIdx.x * kThreads + threadIdx.x;
+    await_previous();
+    if (i < a.count) a.to[i] = a.from[i];
+  }
+};
+EXPORT_KERNEL(copy, Copy)
+
 // Stamp notes the time at which all kernels before it have ended.
 struct Stamp : Block<32> {
   struct Args {

@@ -46,6 +46,16 @@ func (q *Queue) Embed(rows int, e Embed) {
 	launch(q, q.rowwise("embed"), rows, 1, e)
 }
 
+// Copy is for a few kilobytes, of which either end may be [Pinned] memory. It rounds them up to a multiple of 8.
+func (q *Queue) Copy(to, from Ptr, bytes int) {
+	type args struct {
+		to, from Ptr
+		count    int32
+	}
+	count := choose.CeilDiv(bytes, 8)
+	launch(q, kernelName{module: "rowwise", name: "copy"}, choose.CeilDiv(count, 256), 1, args{to, from, int32(count)})
+}
+
 // Stamp writes the card's clock, in 64 bits of nanoseconds, once all earlier kernels have ended.
 func (q *Queue) Stamp(at Ptr) { launch(q, kernelName{module: "rowwise", name: "stamp"}, 1, 1, at) }
 

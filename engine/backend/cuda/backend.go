@@ -158,10 +158,8 @@ func (g *gpu) fetch(s *step.Step, f *flight) error {
 	if g.samples() {
 		bytes += len(cuda.Bytes(f.results[:len(s.Queries)]))
 	}
-	if err := g.device.Download(f.output[:bytes], g.buffer(g.buffers.Results)); err != nil {
-		return err
-	}
-	return f.done.Record()
+	g.queue.Copy(cuda.Pinned(f.output), g.buffer(g.buffers.Results), bytes)
+	return cmp.Or(g.queue.Err(), f.done.Record())
 }
 
 func (g *gpu) forward() error { return g.run(g.stages) }

@@ -76,10 +76,10 @@ func (p *patcher) set(offset int64, word int, value uint32) {
 
 func (p *patcher) flush() {
 	if p.err == nil {
-		p.err = p.device.Upload(p.buffer(p.buffers.Input), p.input[:len(p.input)+len(cuda.Bytes(p.patches))])
-	}
-	if p.err == nil && len(p.patches) > 0 {
-		p.queue.Patch(p.buffer(p.buffers.State), p.at, len(p.patches))
+		p.queue.Copy(p.buffer(p.buffers.Input), cuda.Pinned(p.input), len(p.input)+len(cuda.Bytes(p.patches)))
+		if len(p.patches) > 0 {
+			p.queue.Patch(p.buffer(p.buffers.State), p.at, len(p.patches))
+		}
 		p.err = p.queue.Err()
 	}
 	p.patches = p.patches[:0]
