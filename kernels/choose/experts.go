@@ -43,14 +43,21 @@ func (m Mixture) Scratch(rows int) (s MixtureScratch) {
 	return s
 }
 
-// ChosenPlan is the end of experts.cu's arguments. Blocks share one row of outputs.
-type ChosenPlan struct{ Tiles, Blocks, Warps, Stages int32 }
+// ChosenPlan is the end of experts.cu's arguments, whose comments describe it.
+type ChosenPlan struct{ Tiles, Units, Blocks, Warps int32 }
 
-// ChosenFor divides rows of outputs that are width wide. Each of their tiles is made from group strips.
-func ChosenFor(card Card, f *pack.Format, rows, width, group int) ChosenPlan {
-	const mostStrips, ringBytes, mostWarps, mostStages = 32, 72 << 10, 16, 4
-	tiles, stageBytes := width/pack.TileRows, f.RecordBytes+2*pack.RecordCols
-	own := min(CeilDiv(tiles, max(1, card.SMs/rows)), mostStrips/group)
-	warps := min(mostWarps, ringBytes/(2*stageBytes))
-	return ChosenPlan{int32(tiles), int32(CeilDiv(tiles, own)), int32(warps), int32(min(mostStages, ringBytes/(warps*stageBytes)))}
+// ChosenFor divides the first product of that many rows, which is gated, or the second.
+func (m Mixture) ChosenFor(card Card, f *pack.Format, rows int, gated bool) ChosenPlan {
+	const mostStrips, mostWarps, headerBytes = 32, 16, 6 << 10
+	tiles, group, stages, sharedBytes := m.Hidden/pack.TileRows, m.Taken, 3, 78<<10
+	if gated {
+		rows, tiles, group, stages, sharedBytes = rows*m.Taken, m.Inner/pack.TileRows, 2, 4, card.BlockSharedBytes()
+	}
+	if f.Layout.Code.Bits() > 4 {
+		stages = 2
+	}
+	units := rows * tiles
+	blocks := min(units, card.SMs*CeilDiv(units, mostStrips/group*card.SMs))
+	warps := min(mostWarps, (sharedBytes-headerBytes)/(stages*(f.RecordBytes+2*pack.RecordCols)))
+	return ChosenPlan{int32(tiles), int32(units), int32(blocks), int32(warps)}
 }

@@ -1,14 +1,14 @@
 // chosen: either product of the experts that a few rows choose, straight from their scores.
 //
 // Bound   Memory, and the wait between kernels.
-// Work    A strip is a tile of one expert, times one row of inputs. A block owns a few strips,
-//         and deals their records out evenly to its warps, each of which streams its own through
-//         its own ring. Under a gate, a block has tiles of gate and up of one choice. Otherwise it
-//         has the same tiles of all of a row's choices, and sums them by their weights.
+// Work    A strip is a tile of one expert, times one row of inputs. A unit is a tile of outputs: under
+//         a gate it is made from strips of gate and up, and otherwise from one for each of a row's
+//         choices, by their weights. A block owns a few units, and deals their records out evenly
+//         to its warps, each of which streams its own through its own ring.
 //         Every block chooses for itself, which is quicker than a kernel that does it once.
 //         The second product knows its experts before the first ends, and fills its rings meanwhile.
 // Layout  choose.ChosenFor divides shared memory. A stage is a record and its inputs.
-// Needs   An expert's outputs are whole tiles, and k is a multiple of 8. The launch without a
+// Needs   At most 16 rows. An expert's outputs are whole tiles, and k is a multiple of 8. The launch without a
 //         gate directly follows the one with it, which starts no successor before the scores are written.
 // Oracle  ref.Route, ref.Linear, ref.Gated.
 #include "gemv.cuh"
@@ -22,12 +22,13 @@ struct ChosenArgs {
   Outputs out;
   int source;  // as cuda.expertSources numbers them
   int tiles;   // of one expert's outputs
-  int blocks, warps, stages;
+  int units, blocks, warps;
 };
 
-// Two blocks fit on an SM of Hopper, and so does one beside a gemv's.
-template <class T>
-struct Chosen : Block<512, 78 * 1024, 2> {
+// An SM of Hopper has room for one block of the first product, and then for only one of the second.
+// Blocks that could double up did, and took twice as long.
+template <class T, bool kGated>
+struct Chosen : Block<512, kGated ? kWholeSM : 78 * 1024, 2> {
   using Args = ChosenArgs;
   static constexpr int kMostStrips = 32, kInputBytes = kRecordCols * sizeof(Half);
 
@@ -38,15 +39,17 @@ struct Chosen : Block<512, 78 * 1024, 2> {
 
   struct Shared {
     Strip strips[kMostStrips];
-    float sums[kMostStrips + kWarps][kTileRows];  // a warp's for a strip are at strip + warp, which no other pair has
+    float sums[kMostStrips + 16][kTileRows];  // a warp's for a strip are at strip + warp, which no other pair has
     float values[kMostStrips][kTileRows];
     alignas(128) char rings[16];
   };
 
   struct Cursor {
     int strip, record;
-    DEVICE void advance(int records) {
+    // advance returns whether a new strip begins.
+    DEVICE bool advance(int records) {
       if (++record == records) record = 0, strip++;
+      return record == 0;
     }
   };
 
@@ -69,13 +72,14 @@ struct Chosen : Block<512, 78 * 1024, 2> {
   // stream multiplies count records from the first on, and returns the scale of a row of w.
   template <class Source>
   static DEVICE float stream(const Args& a, Shared& shared, int warp, int first, int count, int row) {
+    constexpr int kStages = Source::kBits > 4 ? 2 : kGated ? 4 : 3;
     const int records = ceil_div(a.w.k, kRecordCols), stage_bytes = a.w.record_bytes + kInputBytes;
-    char* const ring = shared.rings + warp * a.stages * stage_bytes;
+    char* const ring = shared.rings + warp * kStages * stage_bytes;
     const float scale = Source::row_scale(a.w, row);
     Cursor at = {first / records, first % records}, ahead = at;
-    if (!a.out.gated()) {
+    if (!kGated) {
 #pragma unroll 1
-      for (int i = 0; i < min(a.stages, count); i++, ahead.advance(records)) {
+      for (int i = 0; i < min(int{kStages}, count); i++, ahead.advance(records)) {
         Source::fetch(a.w, ring + i * stage_bytes + kInputBytes, shared.strips[ahead.strip].tile, ahead.record);
       }
       ahead = at;
@@ -83,33 +87,34 @@ struct Chosen : Block<512, 78 * 1024, 2> {
       release_next();
     }
 
+    Strip strip = shared.strips[ahead.strip % kMostStrips];
+    auto fetch = [&](char* stage, bool wanted, bool weights) {
+      if (wanted) {
+        if (weights) Source::fetch(a.w, stage + kInputBytes, strip.tile, ahead.record);
+        fetch_inputs(a, stage, strip, ahead.record);
+        if (ahead.advance(records)) strip = shared.strips[ahead.strip % kMostStrips];
+      }
+      commit_copies();
+    };
+#pragma unroll 1
+    for (int i = 0; i < kStages; i++) fetch(ring + i * stage_bytes, i < count, kGated);
+
     float sums[2][4] = {};
     char* stage = ring;
 #pragma unroll 1
-    for (int i = -a.stages; i < count; i++) {
-      if (i >= 0) {
-        await_all_but(a.stages - 1);
-        sync_warp();
-        Gemv<T, Source>::multiply_record(sums, a.w, stage + kInputBytes, &as<Half>(stage) + lane_id() % 4 * 16, Source{});
-        sync_warp();
-        if (at.record == records - 1 || i == count - 1) {
-          const int lower = lane_id() % 2;  // every column of the sums is the same
-          if (lane_id() % 4 < 2) {
-            shared.sums[at.strip + warp][lane_id() / 4 + 8 * lower] = lower ? sums[0][2] + sums[1][2] : sums[0][0] + sums[1][0];
-          }
+    for (int left = count; left > 0; left--) {
+      await_copies<kStages - 1>();
+      sync_warp();
+      Gemv<T, Source>::multiply_record(sums, a.w, stage + kInputBytes, &as<Half>(stage) + lane_id() % 4 * 16, Source{});
+      sync_warp();
+      fetch(stage, left > kStages, true);
+      stage = stage + stage_bytes == ring + kStages * stage_bytes ? ring : stage + stage_bytes;
+
+      float* const to = shared.sums[at.strip + warp] + lane_id() / 4;
+      if (!at.advance(records) && left > 1) continue;
+      if (lane_id() % 4 == 0) to[0] = sums[0][0] + sums[1][0], to[8] = sums[0][2] + sums[1][2];  // every column is the same
 #pragma unroll
-          for (int j = 0; j < 4; j++) sums[0][j] = sums[1][j] = 0.f;
-        }
-        at.advance(records);
-      }
-      if (i + a.stages < count) {
-        const Strip strip = shared.strips[ahead.strip];
-        if (a.out.gated() || i >= 0) Source::fetch(a.w, stage + kInputBytes, strip.tile, ahead.record);
-        fetch_inputs(a, stage, strip, ahead.record);
-        ahead.advance(records);
-      }
-      commit_copies();
-      stage = stage + stage_bytes == ring + a.stages * stage_bytes ? ring : stage + stage_bytes;
+      for (int i = 0; i < 4; i++) sums[0][i] = sums[1][i] = 0.f;
     }
     return scale;
   }
@@ -128,34 +133,38 @@ struct Chosen : Block<512, 78 * 1024, 2> {
   template <int kExponent, int kMantissa>
   using Floats = Records<T, SmallFloat<T, kExponent, kMantissa>>;
 
+  // list_strips has a warp for each row choose, and describe that row's strips.
+  static DEVICE void list_strips(const Args& a, Strip* strips, int warp, int first, int units) {
+    const int taken = a.routing.taken(), group = kGated ? 2 : taken, per_row = kGated ? taken * a.tiles : a.tiles;
+    const int row = first / per_row + warp, unit = first + lane_id() / group, member = lane_id() % group;
+    if (row * per_row >= first + units) return;
+    const int which = kGated ? unit / a.tiles % taken : member, tile = unit % a.tiles;
+    const Choice own = choose(a.routing, row);
+    const int expert = shuffle(own.expert, which);
+    const float weight = shuffle(own.weight, which);
+    if (unit / per_row != row) return;
+    strips[lane_id()] = kGated ? Strip{(2 * expert + member) * a.tiles + tile, row, expert, 1.f}
+                               : Strip{expert * a.tiles + tile, row * taken + member, expert, weight};
+  }
+
   static DEVICE void run(const Args& a) {
     Shared& shared = *shared_memory<Shared>();
-    const bool gated = a.out.gated();
-    const int taken = a.routing.taken(), group = gated ? 2 : taken, y_row = blockIdx.x / a.blocks, block = blockIdx.x % a.blocks;
-    const int first_tile = block * a.tiles / a.blocks, tiles = (block + 1) * a.tiles / a.blocks - first_tile, strips = tiles * group;
+    const int first = blockIdx.x * a.units / a.blocks, units = (blockIdx.x + 1) * a.units / a.blocks - first;
+    const int group = kGated ? 2 : a.routing.taken(), strips = units * group;
     const int warp = shuffle(warp_id(), 0), records = ceil_div(a.w.k, kRecordCols), each = ceil_div(strips * records, a.warps);
-    if (gated) {
+    if (kGated) {
       await_previous();
       release_next();
     }
-    if (warp == 0) {
-      const int row = gated ? y_row / taken : y_row, tile = first_tile + lane_id() / group, member = lane_id() % group;
-      const int which = gated ? y_row % taken : member;
-      const Choice own = choose(a.routing, row);
-      const int expert = shuffle(own.expert, which);
-      const float weight = shuffle(own.weight, which);
-      shared.strips[lane_id()] = gated ? Strip{(2 * expert + member) * a.tiles + tile, row, expert, 1.f}
-                                       : Strip{expert * a.tiles + tile, row * taken + member, expert, weight};
-    }
+    list_strips(a, shared.strips, warp, first, units);
     sync_block();
 
     const int strip = min(static_cast<int>(threadIdx.x) / kTileRows, strips - 1), within = threadIdx.x % kTileRows;
     const int w_row = shared.strips[strip].tile * kTileRows + within;
     const float bias = a.out.bias ? a.out.bias[w_row] : 0.f;
-    const float scale =
-        stream_from<Integers<4, true>, Floats<2, 1>, Integers<4>, Dense<T>, Floats<4, 3>, Integers<8>, Integers<6>, Integers<5>,
-                    Records<T, Table<T>>, Integers<3>, Integers<3, true>, Integers<2>, Integers<2, true>, Floats<3, 2>, Floats<4, 7>>(
-            a.source, a, shared, warp, warp * each, min(each, strips * records - warp * each), w_row);
+    const float scale = stream_from<Integers<4, true>, Floats<2, 1>, Integers<4>, Dense<T>, Floats<4, 3>, Integers<8>, Integers<6>,
+                                    Integers<5>, Records<T, Table<T>>, Integers<3>, Integers<2>, Floats<3, 2>, Floats<4, 7>>(
+        a.source, a, shared, warp, warp * each, min(each, strips * records - warp * each), w_row);
     sync_block();
 
     float sum = 0.f;
@@ -163,12 +172,14 @@ struct Chosen : Block<512, 78 * 1024, 2> {
     shared.values[threadIdx.x / kTileRows][within] = (sum * scale + bias) * shared.strips[strip].weight;
     sync_block();
 
-    if (static_cast<int>(threadIdx.x) >= tiles * kTileRows) return;
-    const auto* values = shared.values + threadIdx.x / kTileRows * group;
-    float result = gated ? a.out.gate(values[0][within], values[1][within]) : 0.f;
-    for (int i = 0; i < taken && !gated; i++) result += values[i][within];
-    a.out.write<T>(y_row, first_tile * kTileRows + threadIdx.x, result);
+    const int own = threadIdx.x / kTileRows, unit = first + own;
+    if (own >= units) return;
+    const auto* values = shared.values + own * group;
+    float result = kGated ? a.out.gate(values[0][within], values[1][within]) : 0.f;
+    for (int i = 0; i < group && !kGated; i++) result += values[i][within];
+    a.out.write<T>(unit / a.tiles, unit % a.tiles * kTileRows + within, result);
   }
 };
 
-EXPORT_KERNEL_16(chosen, Chosen)
+EXPORT_KERNEL_16(chosen_up, Chosen, true)
+EXPORT_KERNEL_16(chosen_down, Chosen, false)

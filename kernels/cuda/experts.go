@@ -52,8 +52,8 @@ func (q *Queue) Experts(e Experts) {
 	}
 	q.score(e.Router, e.Rows, routing)
 	activations := outputArgs{y: e.at(s.Activations), stride: int32(m.Inner), kind: ToSwiGLU, gate: e.GateUp.Gate}
-	q.chosen(e.GateUp, routing, e.X, activations, e.Rows*m.Taken, 2)
-	q.chosen(e.Down, routing, activations.y, out, e.Rows, m.Taken)
+	q.chosen("chosen_up", e.GateUp, m.ChosenFor(q.card, e.GateUp.W.Format, e.Rows, true), routing, e.X, activations)
+	q.chosen("chosen_down", e.Down, m.ChosenFor(q.card, e.Down.W.Format, e.Rows, false), routing, activations.y, out)
 }
 
 func (e Experts) at(offset int64) Ptr { return e.Scratch + Ptr(offset) }
@@ -71,10 +71,10 @@ func (q *Queue) score(l Linear, rows int, routing routingArgs) {
 // expertSources names the sources of weights in the order of experts.cu, the commonest first.
 var expertSources = []string{
 	"int4_usual", "fp4_e2m1", "int4", "dense", "fp8_e4m3", "int8", "int6", "int5",
-	"table4", "int3", "int3_usual", "int2", "int2_usual", "fp6_e3m2", "fp12_e4m7",
+	"table4", "int3", "int2", "fp6_e3m2", "fp12_e4m7",
 }
 
-func (q *Queue) chosen(b Bank, routing routingArgs, x Ptr, out outputArgs, rows, group int) {
+func (q *Queue) chosen(name string, b Bank, plan choose.ChosenPlan, routing routingArgs, x Ptr, out outputArgs) {
 	type args struct {
 		w         weightArgs
 		routing   routingArgs
@@ -83,10 +83,13 @@ func (q *Queue) chosen(b Bank, routing routingArgs, x Ptr, out outputArgs, rows,
 		source    int32
 		choose.ChosenPlan
 	}
-	all, plan := b.W, choose.ChosenFor(q.card, b.W.Format, rows, int(out.stride), group)
+	all, source := b.W, slices.Index(expertSources, b.W.Format.Name)
+	if source < 0 { // a code's general source also reads its usual records
+		source = slices.Index(expertSources, string(b.W.Format.Layout.Code))
+	}
 	all.N, out.bias = b.Count*b.W.N, b.Bias
-	launch(q, kernelName{module: "experts", name: "chosen", dtype: q.dtype}, rows*int(plan.Blocks), 1,
-		args{all.args(b.K), routing, x, b.W.Order, out, int32(slices.Index(expertSources, b.W.Format.Name)), plan})
+	launch(q, kernelName{module: "experts", name: name, dtype: q.dtype}, int(plan.Blocks), 1,
+		args{all.args(b.K), routing, x, b.W.Order, out, int32(source), plan})
 }
 
 func (q *Queue) sortedExperts(e Experts, m choose.Mixture, routing routingArgs) {
