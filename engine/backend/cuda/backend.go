@@ -158,7 +158,7 @@ func (g *gpu) fetch(s *step.Step, f *flight) error {
 	if g.samples() {
 		bytes += len(cuda.Bytes(f.results[:len(s.Queries)]))
 	}
-	g.queue.Copy(cuda.Pinned(f.output), g.buffer(g.buffers.Results), bytes)
+	g.queue.Copy(cuda.Pinned(&f.output[0]), g.buffer(g.buffers.Results), bytes)
 	return cmp.Or(g.queue.Err(), f.done.Record())
 }
 

@@ -76,7 +76,7 @@ func (p *patcher) set(offset int64, word int, value uint32) {
 
 func (p *patcher) flush() {
 	if p.err == nil {
-		p.queue.Copy(p.buffer(p.buffers.Input), cuda.Pinned(p.input), len(p.input)+len(cuda.Bytes(p.patches)))
+		p.queue.Copy(p.buffer(p.buffers.Input), cuda.Pinned(&p.input[0]), len(p.input)+len(cuda.Bytes(p.patches)))
 		if len(p.patches) > 0 {
 			p.queue.Patch(p.buffer(p.buffers.State), p.at, len(p.patches))
 		}
