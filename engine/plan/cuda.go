@@ -136,7 +136,7 @@ func PlaceCUDABuffers(program *op.Program, limits Limits) (*CUDABuffers, error) 
 			continue
 		}
 		b.InputBytes += workBytes * (h.MaxPrefillWork(limits.MaxStepTokens, limits.MaxSeqs) + limits.MaxSeqs + choose.MaxCuts)
-		shares, arrivals = max(shares, h.ShareBytes()), max(arrivals, h.ArrivalBytes())
+		shares, arrivals = max(shares, h.ShareBytes(), choose.PrefillShareBytes), max(arrivals, h.ArrivalBytes(), choose.PrefillArrivalBytes)
 	}
 	b.LastTokens = take(slots * 4)
 	b.Biases = take(slots * step.MaxBiases * 8)

@@ -1,15 +1,10 @@
 package choose
 
-import (
-	"cmp"
-	"slices"
-)
-
 // PageSize is the number of positions in a page, as the kernels are built.
 const PageSize = 16
 
 // MaxHeadDim is the widest head that the kernels take.
-const MaxHeadDim = 256
+const MaxHeadDim = 512
 
 // MaxCuts is the most ranges that splitting adds to one step's decode work.
 // Sequences that were split have at most twice as many in all.
@@ -45,6 +40,8 @@ func (h Heads) TileDim() int {
 		return 64
 	case h.Dim <= 128:
 		return 128
+	case h.Dim <= 256:
+		return 256
 	default:
 		return MaxHeadDim
 	}
@@ -55,41 +52,12 @@ func (h Heads) DecodeBlocks() int { return h.KV * CeilDiv(h.group(), 16) }
 
 func (h Heads) group() int { return h.Query / h.KV }
 
-func (h Heads) prefillRows() int {
-	if h.Dim <= 128 {
-		return 128
-	}
-	return 64
-}
-
 // firstSeen returns the first position that the token at pos attends to.
 func (h Heads) firstSeen(pos int) int {
 	if h.Window == 0 {
 		return 0
 	}
 	return max(0, pos+1-h.Window)
-}
-
-// MaxPrefillWork bounds the work of a step with that many tokens and spans.
-func (h Heads) MaxPrefillWork(tokens, spans int) int {
-	return tokens*h.group()/h.prefillRows() + spans
-}
-
-// PrefillWork appends the work of the spans that have several tokens.
-func (h Heads) PrefillWork(work []Work, spans []Span) []Work {
-	group, start := h.group(), len(work)
-	for _, s := range spans {
-		for first := 0; s.Len > 1 && first < s.Len*group; first += h.prefillRows() {
-			count := min(h.prefillRows(), s.Len*group-first)
-			work = append(work, Work{
-				Slot: int32(s.Slot), Row: int32(s.Row), Pos: int32(s.Pos), First: int32(first), Count: int32(count),
-				Begin: int32(h.firstSeen(s.Pos + first/group)), End: int32(s.Pos + (first+count-1)/group + 1),
-			})
-		}
-	}
-	// Longest first, so that short blocks fill the last wave.
-	slices.SortFunc(work[start:], func(a, b Work) int { return cmp.Compare(b.End-b.Begin, a.End-a.Begin) })
-	return work
 }
 
 // Cuts returns the most ranges that DecodeWork adds on a card: enough to fill it once.

@@ -24,11 +24,6 @@ type WorkList struct {
 	Len int
 }
 
-// Prefill runs the work that choose.Heads.PrefillWork listed.
-func (q *Queue) Prefill(a Attention, work WorkList) {
-	q.attend("prefill", "prefill8", a.Heads.KV, a, work)
-}
-
 // Decode runs the work that choose.Heads.DecodeWork listed, which zeros may pad.
 func (q *Queue) Decode(a Attention, work WorkList) {
 	q.attend("decode", "decode8", a.Heads.DecodeBlocks(), a, work)

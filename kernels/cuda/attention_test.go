@@ -87,7 +87,8 @@ func spansOf(pairs ...int) (spans []choose.Span, rows int) {
 func (r *rig) attention(heads choose.Heads, cache cuda.Cache, qkv cuda.Ptr, rows int) cuda.Attention {
 	return cuda.Attention{
 		Cache: cache, Heads: heads, Scale: float32(1 / math.Sqrt(float64(heads.Dim))), QKV: qkv,
-		Out: r.poisoned(rows * heads.Query * heads.Dim), Shares: r.alloc(heads.ShareBytes()), Arrivals: r.alloc(heads.ArrivalBytes()),
+		Out:    r.poisoned(rows * heads.Query * heads.Dim),
+		Shares: r.alloc(max(heads.ShareBytes(), choose.PrefillShareBytes)), Arrivals: r.alloc(max(heads.ArrivalBytes(), choose.PrefillArrivalBytes)),
 	}
 }
 
@@ -114,7 +115,7 @@ func (r *rig) checkAttention(heads choose.Heads, skippedPages int, pairs ...int)
 	}
 
 	a := r.attention(heads, cache.upload(r, skippedPages), r.putHalves(qkv), rows)
-	r.Prefill(a, r.workList(heads.PrefillWork(nil, spans)))
+	r.Prefill(a, r.workList(heads.PrefillWork(nil, spans, r.device.Card())))
 	decode := r.workList(append(heads.DecodeWork(nil, spans, r.device.Card()), choose.Work{}))
 	r.Decode(a, decode)
 	got := r.getHalves(a.Out, len(want))

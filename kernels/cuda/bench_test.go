@@ -109,7 +109,7 @@ func benchmarkAttention(b *testing.B, dtype quant.DType) {
 			pool := r.noise(layers*layerBytes, 1)
 			cache := cuda.Cache{Tables: put(r, tables), TableLen: tableLen, KVHeads: h.KV, HeadDim: h.Dim, DType: dtype}
 			a := r.attention(h, cache, r.noise(int64(rows*(h.Query+2*h.KV)*h.Dim*2), 1), rows)
-			prefill, decode := r.workList(h.PrefillWork(nil, spans)), r.workList(h.DecodeWork(nil, spans, r.device.Card()))
+			prefill, decode := r.workList(h.PrefillWork(nil, spans, r.device.Card())), r.workList(h.DecodeWork(nil, spans, r.device.Card()))
 			flops := 4 * float64(rows*h.Query*h.Dim) * (float64(c.pos) + float64(c.tokens+1)/2)
 			r.time(b, 8*layers, float64(layerBytes), flops, func(i int) {
 				a.Cache.Pages = pool + cuda.Ptr(int64(i%layers)*layerBytes)

@@ -62,7 +62,7 @@ func (r *rig) checkEightBits(h choose.Heads, dtype quant.DType, scales []float32
 	r.RoPE(tokens, cuda.RoPE{Cache: cache, QKV: a.QKV, Angles: put(r, noRotation), Rows: put(r, rows), Scales: put(r, scales), Heads: h.Query})
 
 	spans := []choose.Span{{Row: 60, Pos: 60, Len: 9}, {Row: tokens - 1, Pos: tokens - 1, Len: 1}}
-	r.Prefill(a, r.workList(h.PrefillWork(nil, spans)))
+	r.Prefill(a, r.workList(h.PrefillWork(nil, spans, r.device.Card())))
 	r.Decode(a, r.workList(h.DecodeWork(nil, spans, r.device.Card())))
 	got := r.getHalves(a.Out, tokens*queryWidth)
 	for _, s := range spans {

@@ -107,6 +107,7 @@ DEVICE void wgmma_await() {
 
 // pin keeps the compiler from moving the use of registers across a wgmma_fence or a wgmma_await.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(const char*& value) { asm volatile("" : "+l"(value)); }
 DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 #include "operands.cuh"

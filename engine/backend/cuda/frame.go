@@ -110,7 +110,7 @@ func (g *gpu) packAttention(p *packer, s *step.Step) {
 		if heads.KV == 0 {
 			continue
 		}
-		g.work = heads.PrefillWork(g.work[:0], g.spans)
+		g.work = heads.PrefillWork(g.work[:0], g.spans, g.card)
 		g.frame.attention[i].prefill = packWork(len(g.work))
 
 		g.work = heads.DecodeWork(g.work[:0], g.spans, g.card)

@@ -20,6 +20,7 @@ inline void grow_registers() {}
 inline void fence_async() {}
 inline void wgmma_fence() {}
 inline void pin(float&) {}
+inline void pin(const char*&) {}
 inline void pin(uint32_t&) {}
 
 namespace emu {
