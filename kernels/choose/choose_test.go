@@ -11,7 +11,7 @@ import (
 )
 
 var (
-	h100    = choose.Card{Arch: 90, SMs: 132, SharedBytes: 228 << 10}
+	h100    = choose.Card{Arch: 90, Hopper: true, SMs: 132, SharedBytes: 228 << 10}
 	rtx4090 = choose.Card{Arch: 89, SMs: 128, SharedBytes: 100 << 10}
 	cards   = rapid.SampledFrom([]choose.Card{h100, rtx4090, {Arch: 80, SMs: 108, SharedBytes: 164 << 10}, {Arch: 86, SMs: 28, SharedBytes: 100 << 10}})
 	awq     = pack.FormatOf(quant.Layout{Code: quant.Int4, Group: 128, Scale: quant.F16, Zero: quant.Int8}, quant.F16)
@@ -31,11 +31,13 @@ func TestMultiplyUsesOnlyWhatIsThere(t *testing.T) {
 		{rtx4090, 8, 14336, &awq, true, false, choose.Gemm}, // the inputs do not fit
 		{h100, 200, 4096, &dense, true, false, choose.Library},
 		{h100, 200, 4096, &dense, false, false, choose.Gemm},
-		{h100, 200, 4096, &awq, true, false, choose.Library},
+		{h100, 200, 4096, &awq, true, false, choose.Wgmm},
+		{h100, 4096, 4096, &awq, true, false, choose.Library},
+		{h100, 4096, 4096, &awq, false, false, choose.Wgmm},
 		{rtx4090, 200, 4096, &awq, true, false, choose.Gemm},
 		{rtx4090, 200, 4096, &awq, true, true, choose.ByteLibrary},
 	} {
-		if got := choose.Multiply(c.card, choose.Shape{Rows: c.rows, N: 4096, K: c.k, Format: c.format}, c.library, c.bytes); got != c.want {
+		if got := choose.Multiply(c.card, choose.Shape{Rows: c.rows, N: 4096, K: c.k, Format: c.format}, choose.HasWgmm(c.card, c.format), c.library, c.bytes); got != c.want {
 			t.Errorf("%d rows of %d by %s on sm_%d: got %s, want %s", c.rows, c.k, c.format.Name, c.card.Arch, got, c.want)
 		}
 	}

@@ -35,7 +35,7 @@ func (d Division) mostSplits(s Shape, cols int) int {
 
 const gemmColumns = gemmTiles * pack.TileRows
 
-// GemmPlan is a gemm's work. Its kernel is the one for BlockRows, which is 16, 32 or 64.
+// GemmPlan is a gemm's work. Its kernel is the one for 16 rows, or for up to 64.
 type GemmPlan struct {
 	Division
 	Stages int32
@@ -43,12 +43,16 @@ type GemmPlan struct {
 
 // GemmFor splits K where the blocks of the output would not fill the card evenly.
 func GemmFor(card Card, s Shape) GemmPlan {
-	rows := 16
-	for rows < min(s.usualRows(), 64) {
-		rows *= 2
+	rows := evenRows(s.usualRows(), 64)
+	if s.Experts > 0 {
+		rows = min(64, CeilDiv(s.usualRows(), 16)*16)
+	}
+	shared := 99 << 10
+	if rows == 16 {
+		shared = card.BlockSharedBytes()
 	}
 	p := GemmPlan{Division: divide(s, rows, gemmColumns)}
-	p.Stages = int32(min(6, card.BlockSharedBytes()/(rows*(2*pack.RecordCols+16)+gemmTiles*s.Format.RecordBytes)))
+	p.Stages = int32(min(6, shared/(rows*(2*pack.RecordCols+16)+gemmTiles*s.Format.RecordBytes)))
 
 	// Costs count a block's time for one record. Starting and ending take about two, and merging more.
 	least, blocks := math.MaxInt, p.Units()
@@ -63,6 +67,9 @@ func GemmFor(card Card, s Shape) GemmPlan {
 	}
 	return p
 }
+
+// evenRows returns the least multiple of 16 that takes no more blocks than the most does.
+func evenRows(rows, most int) int { return CeilDiv(rows, 16*CeilDiv(rows, most)) * 16 }
 
 // usualRows is what most matrices get at most. Routers are uneven, so that is more than the mean.
 func (s Shape) usualRows() int {

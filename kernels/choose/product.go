@@ -40,12 +40,12 @@ const (
 	SplitBytes     = 64 * gemmTiles * pack.TileRows * 4
 )
 
-// Multiply picks the fastest product for a shape, among those that use the library or not.
-func Multiply(card Card, s Shape, library, byteLibrary bool) Product {
+// Multiply picks the fastest product for a shape, among those for which the caller has the means.
+func Multiply(card Card, s Shape, wgmm, library, byteLibrary bool) Product {
 	// Widening pays once its pass over memory costs less than cuBLASLt saves, which is
-	// much only on Hopper, whose fastest instructions gemm does not use.
+	// much only against gemm on Hopper, whose fastest instructions it does not use.
 	widenFrom := 1024
-	if card.Arch == 90 {
+	if card.Arch == 90 && !wgmm {
 		widenFrom = 129
 	}
 	_, fits := GemvFor(card, s)
@@ -56,6 +56,8 @@ func Multiply(card Card, s Shape, library, byteLibrary bool) Product {
 		return ByteLibrary
 	case library && s.Format.Layout.Code.Dense() && s.Rows > 16, library && s.Rows >= widenFrom:
 		return Library
+	case wgmm:
+		return Wgmm
 	}
 	return Gemm
 }

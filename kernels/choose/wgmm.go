@@ -52,9 +52,9 @@ func WgmmFor(card Card, s Shape) (best Division, ring Ring) {
 
 func wgmmNanoseconds(card Card, s Shape, d Division) int {
 	rows, splits := int(d.BlockRows), int(d.Splits)
-	cost := CeilDiv(d.Units(), card.SMs) * (CeilDiv(s.records(), splits)*max(480, 10*rows) + 500 + 10*rows)
+	cost := CeilDiv(d.Units(), card.SMs) * (CeilDiv(s.records(), splits)*max(780, 600+8*rows) + 500 + 10*rows)
 	if splits > 1 {
-		cost += 1000 + splits*s.Rows*s.N/600
+		cost += 3000 + splits*s.Rows*s.N/600
 	}
 	return cost
 }

@@ -21,21 +21,22 @@ struct GemmArgs {
   int stages;
 };
 
+// Where shared memory allows it, two tall blocks on an SM hide each other's barriers, which gains up to 15%.
 template <class T, class Source, int kRows>
-struct Gemm : Block<256, kWholeSM> {
+struct Gemm : Block<256, kRows == 16 ? kWholeSM : 99 << 10, kRows == 16 ? 1 : 2> {
   using Args = GemmArgs;
-  static constexpr int kCols = kWarps * kTileRows;
+  static constexpr int kWarps = 8, kCols = kWarps * kTileRows;
   using Work = Unit<kCols>;
   using Slice = Half[kRows][kRecordCols + 8];  // padded, which spreads the lanes over all banks
   using Sums = float[2][kRows / 8][4];
 
   struct Tail {
-    float sums[2][kRows][kCols + 4];
     float scales[kCols], biases[kCols];
     uint32_t arrival;
+    alignas(16) float sums[kRows][2 * kCols + 4];  // of each chunk
 
     DEVICE float4 at(int row, int col) const {
-      const float4 sum = plus(as<float4>(&sums[0][row][col]), as<float4>(&sums[1][row][col]));
+      const float4 sum = plus(as<float4>(&sums[row][col]), as<float4>(&sums[row][kCols + col]));
       const float4 scale = as<float4>(scales + col), bias = as<float4>(biases + col);
       return {sum.x * scale.x + bias.x, sum.y * scale.y + bias.y, sum.z * scale.z + bias.z, sum.w * scale.w + bias.w};
     }
@@ -51,10 +52,11 @@ struct Gemm : Block<256, kWholeSM> {
       const int row = unit.first + pass * 16 + threadIdx.x / 16;
       sources[pass] = row >= unit.end ? -1 : a.gather ? a.gather[row] : row;
     }
-    const int stage_bytes = sizeof(Slice) + kWarps * a.w.record_bytes;
+    const int rows = unit.end - unit.first, x_bytes = a.division.block_rows * sizeof(Slice) / kRows;
+    const int stage_bytes = x_bytes + kWarps * a.w.record_bytes;
     char* const ring = shared_memory<char>();
     auto fetch_w = [&](char* stage, int record) {
-      if (record < end) Source::fetch(weights, stage + sizeof(Slice) + warp * a.w.record_bytes, tile, record);
+      if (record < end) Source::fetch(weights, stage + x_bytes + warp * a.w.record_bytes, tile, record);
     };
     auto fetch_x = [&](char* stage, int record) {
       const int col = threadIdx.x % 16 * 8, from = record * kRecordCols + col;
@@ -62,7 +64,7 @@ struct Gemm : Block<256, kWholeSM> {
       for (int pass = 0; pass < kRows / 16; pass++) {
         const int row = pass * 16 + threadIdx.x / 16;
         const bool valid = from < a.w.k && sources[pass] >= 0;
-        if (record < end) copy_async(&as<Slice>(stage)[row][col], a.x + (valid ? int64_t{sources[pass]} * a.w.k + from : 0), valid);
+        if (record < end && pass * 16 < rows) copy_async(&as<Slice>(stage)[row][col], a.x + (valid ? int64_t{sources[pass]} * a.w.k + from : 0), valid);
       }
       commit_copies();
     };
@@ -84,13 +86,14 @@ struct Gemm : Block<256, kWholeSM> {
       Pairs w[2];
 #pragma unroll
       for (int i = 0; i < 2; i++) {
-        Source::unpack(w[i], a.w, stage + sizeof(Slice) + (warp % 4 * 2 + i) * a.w.record_bytes, chunk);
+        Source::unpack(w[i], a.w, stage + x_bytes + (warp % 4 * 2 + i) * a.w.record_bytes, chunk);
       }
       // The order keeps products that share sums far apart.
 #pragma unroll
-      for (int half = 0; half < 2; half++) {
+      for (int row = 0; row < kRows; row += 16) {
+        if (row > 0 && row >= rows) break;
 #pragma unroll
-        for (int row = 0; row < kRows; row += 16) {
+        for (int half = 0; half < 2; half++) {
           uint32_t x[2][4];
 #pragma unroll
           for (int i = 0; i < 2; i++) {
@@ -124,7 +127,8 @@ struct Gemm : Block<256, kWholeSM> {
 #pragma unroll
     for (int i = 0; i < kRows; i++) {
       const int tile = i / (kRows / 2), row = i / 4 % (kRows / 8) * 8, part = i % 4;
-      tail.sums[warp_id() / 4][row + lane_id() % 4 * 2 + part % 2][(warp_id() % 4 * 2 + tile) * kTileRows + part / 2 * 8 + lane_id() / 4] =
+      if (row >= unit.end - unit.first) continue;
+      tail.sums[row + lane_id() % 4 * 2 + part % 2][(warp_id() * 2 + tile) * kTileRows + part / 2 * 8 + lane_id() / 4] =
           sums[tile][row / 8][part];
     }
     sync_block();
@@ -133,7 +137,7 @@ struct Gemm : Block<256, kWholeSM> {
     for (int row = top; row < unit.end - unit.first; row += 16) {
       unit.template leave<T>(a.out, d, a.w.n, unit.first + row, col, tail.at(row, col), tail.at(row, kCols / 2 + col));
     }
-    if (d.splits == 1 || !arrives_last(a.arrivals + unit.first / kRows * d.column_blocks + unit.column_block, d.splits, &tail.arrival)) return;
+    if (d.splits == 1 || !arrives_last(a.arrivals + unit.first / d.block_rows * d.column_blocks + unit.column_block, d.splits, &tail.arrival)) return;
 #pragma unroll 1
     for (int row = unit.first + top; row < unit.end; row += 16) Columns<kCols>::template merge<T>(a.out, d, a.w.n, row, unit.column_block, col);
   }

@@ -38,5 +38,9 @@ func (q *Queue) gemm(p product, r routing) {
 	}
 	plan := choose.GemmFor(q.card, p.Shape)
 	x, d := q.plainInputs(p), q.divide(p, r, plan.Division, 1)
-	launch(q, q.productKernel("gemm", p.Format, int(plan.BlockRows)), plan.Units(), 1, args{p.w, x, r.sources, p.out, d, q.scratch.Arrivals, plan.Stages})
+	height := 64
+	if plan.BlockRows == 16 {
+		height = 16
+	}
+	launch(q, q.productKernel("gemm", p.Format, height), plan.Units(), 1, args{p.w, x, r.sources, p.out, d, q.scratch.Arrivals, plan.Stages})
 }

@@ -159,7 +159,7 @@ func (q *Queue) choose(l Linear, p product) choose.Product {
 	// cuBLASLt's fast kernels want aligned outputs, and ours that follow it take 8 columns at a time.
 	usable := q.library != nil && p.out.y%256 == 0 && (p.N%8 == 0 || l.Output == ToFloat)
 	holds := func(bytes int) bool { return int64(p.N)*int64(bytes) <= q.scratch.Wide.Bytes }
-	return choose.Multiply(q.card, p.Shape, usable && (p.Format.Layout.Code.Dense() || holds(2*p.K)),
+	return choose.Multiply(q.card, p.Shape, q.hasWgmm(p), usable && (p.Format.Layout.Code.Dense() || holds(2*p.K)),
 		usable && p.in.rounding.largest != 0 && p.N%16 == 0 && p.K%16 == 0 && holds(4*p.Rows))
 }
 

@@ -58,7 +58,6 @@ struct Widen : Block<256, 8 * kWidenedBytes, 4> {
 #define EXPORT_PRODUCTS_OF(code, type, T, Source)              \
   EXPORT_KERNEL(gemv_##code##_##type, Gemv<T, Source>)         \
   EXPORT_KERNEL(gemm_##code##_16_##type, Gemm<T, Source, 16>)  \
-  EXPORT_KERNEL(gemm_##code##_32_##type, Gemm<T, Source, 32>)  \
   EXPORT_KERNEL(gemm_##code##_64_##type, Gemm<T, Source, 64>)
 
 // EXPORT_PACKED takes the name that pack.Format gives a source, and the source in terms of T.
