@@ -11,7 +11,7 @@
 //             U = T (V - e^g K S)    O = e^g Q S + P U    S = e^g(last) S + K^T e^(g(last)-g) U
 //         where P is Q K^T and T is (I + beta K K^T)^-1 beta, both causal and decayed.
 //         delta_prepare finds Q, K, V, T and P for all pieces at once. delta_scan then walks
-//         through a span with S in its accumulators: a warp owns 16 value columns, and works
+//         through a span with S in its accumulators: a warp owns 32 value columns, and works
 //         on the transposes, so that each product's sums are the next one's left operand.
 // Needs   Head sizes are multiples of 16, up to 128.
 // Oracle  ref.DeltaRule and ref.SigmoidGate.
@@ -34,6 +34,7 @@ struct alignas(16) Token {
   Half of[kSections][kDim];
   Half solve[kPiece], scores[kPiece];  // its rows of T and P
   float decay, rest;                   // e^g and e^(g(last)-g)
+  int snapshot;                        // its piece's
 };
 static_assert(sizeof(Token) == 848, "choose.DeltaTokenBytes");
 constexpr int kTokenVectors = sizeof(Token) / 16;
@@ -68,13 +69,20 @@ struct DeltaArgs {
   DEVICE Half* past(int state, int head, int section, int i) const {
     return reinterpret_cast<Half*>(matrix(state, head) + key_dim * value_dim) + i * (2 * key_dim + value_dim) + section * key_dim;
   }
+};
 
-  // gates returns beta, and the log2 of the decay.
+// Gates is made before await_previous, so that its weights arrive meanwhile.
+struct Gates {
+  float decay, step_bias;
+  const Half* b;
+
+  DEVICE Gates(const DeltaArgs& a, int row, int head) : decay(a.decay[head]), step_bias(a.step_bias[head]), b(a.row(row) + a.z_column(a.value_heads) + head) {}
+
+  // read returns beta, and the log2 of the decay.
   template <class T>
-  DEVICE float2 gates(int index, int head) const {
-    const Half* b = row(index) + z_column(value_heads) + head;
-    const float x = T::unpack(b[value_heads]).x + step_bias[head];
-    return {sigmoid(T::unpack(*b).x), kLog2E * decay[head] * (x > 20.f ? x : log1pf(expf(x)))};
+  DEVICE float2 read(const DeltaArgs& a) const {
+    const float x = T::unpack(b[a.value_heads]).x + step_bias;
+    return {sigmoid(T::unpack(*b).x), kLog2E * decay * (x > 20.f ? x : log1pf(expf(x)))};
   }
 };
 
@@ -104,17 +112,16 @@ struct Past {
   }
 };
 
-// gate_and_store has 16 lanes finish one token of a head, each with 8 of its values.
+// gated_norm has 16 lanes finish one token of a head, each with 8 of its values.
 template <class T>
-DEVICE void gate_and_store(const DeltaArgs& a, Half* out, const float* sums, const Half* z, const float (&scale)[8], bool live) {
+DEVICE uint4 gated_norm(const DeltaArgs& a, const float* sums, const Half* z, const float (&scale)[8]) {
   float o[8], gate[8];
   load8(o, sums);
-  const float inverse = rsqrtf(reduce_lanes<16>(sum_squares(o), Sum{}) / a.value_dim + a.eps);
-  if (!live) return;
   load8<T>(gate, z);
+  const float inverse = rsqrtf(fast_divide(reduce_lanes<16>(sum_squares(o), Sum{}), a.value_dim) + a.eps);
 #pragma unroll
-  for (int i = 0; i < 8; i++) o[i] = swiglu(gate[i], o[i] * inverse * scale[i]);
-  store8<T>(out, o);
+  for (int i = 0; i < 8; i++) o[i] = swiglu(gate[i], o[i] * scale[i]) * inverse;
+  return narrow8<T>(o);
 }
 
 struct StepShared {
@@ -155,14 +162,15 @@ struct DeltaStep : Block<256, sizeof(StepShared), 2> {
       taps[0] = as<float4>(weights), taps[1] = as<float4>(weights + kTaps);
     }
     const bool finishes = threadIdx.x < 16 && col < a.value_dim;
-    float scale[8];
+    float scale[8] = {};
     if (finishes) load8(scale, a.norm + col);
+    const Gates inputs(a, piece.row, head);
     await_previous();
 
     const uint32_t input = past.owned ? past.input(a, piece.row, head) : 0;
     if (finishes) copy_async(shared.z + col, a.row(piece.row) + a.z_column(head) + col, true);
     commit_copies();
-    const float2 gates = a.gates<T>(piece.row, head);
+    const float2 gates = inputs.read<T>(a);
     if (past.section < kSections) {
       const float2 x[kTaps] = {T::unpack(past.words[0]), T::unpack(past.words[1]), T::unpack(past.words[2]), T::unpack(input)};
       as<float2>(&shared.of[past.section][past.col]) = {convolve(taps[0], x[0].x, x[1].x, x[2].x, x[3].x), convolve(taps[1], x[0].y, x[1].y, x[2].y, x[3].y)};
@@ -196,15 +204,17 @@ struct DeltaStep : Block<256, sizeof(StepShared), 2> {
         v = {decay * v.x + u * k[run].x, decay * v.y + u * k[run].y, decay * v.z + u * k[run].z, decay * v.w + u * k[run].w};
       }
     }
-    await_copies<0>();
-    sync_block();
-    if (warp_id() == 0) gate_and_store<T>(a, a.output(piece.row, head) + col, shared.sums + col, shared.z + col, scale, finishes);
-
     auto save = [&](int state) {
       each_run(a, a.matrix(state, head), s, [](const float4& held, float4& stored) { stored = held; });
       past.save(a, state, head);
     };
     save(piece.to);
+    await_copies<0>();
+    sync_block();
+    if (warp_id() == 0) {
+      const uint4 result = gated_norm<T>(a, shared.sums + col, shared.z + col, scale);
+      if (finishes) as<uint4>(a.output(piece.row, head) + col) = result;
+    }
     if (piece.snapshot != kNone) save(piece.snapshot);
   }
 };
@@ -227,23 +237,29 @@ struct DeltaPrepare : Block<32 * kSections, sizeof(PrepareShared), 5> {
   using Args = DeltaArgs;
   static constexpr int kEach = kPiece / 2;  // the tokens of 16 lanes
 
+  // Lanes past the head's size have taps of zero, and tokens past the piece's end repeat its last, so that little branches.
   static DEVICE void convolve_section(const Args& a, const Piece& piece, int head, Token* tokens) {
-    const int section = warp_id(), col = lane_id() % 16 * 8, first = lane_id() / 16 * kEach, column = a.column(section, head) + col;
-    const bool owned = col < a.width(section);
+    const int section = warp_id(), own = lane_id() % 16 * 8, first = lane_id() / 16 * kEach;
+    const int col = own < a.width(section) ? own : 0, column = a.column(section, head) + col;
     float4 taps[8] = {};
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-      if (owned) taps[i] = as<float4>(a.conv + kTaps * (column + i));
+      if (own == col) taps[i] = as<float4>(a.conv + kTaps * (column + i));
     }
+    const Half* in = a.row(piece.row) + column;
     await_previous();
 
     uint4 inputs[kPast + kEach] = {};
 #pragma unroll
     for (int i = 0; i < kPast + kEach; i++) {
-      const int token = first + i - kPast, in_span = piece.before + token;
-      if (!owned || token >= piece.count || (in_span < 0 && piece.from == kNone)) continue;
-      inputs[i] = as<uint4>(in_span >= 0 ? a.row(piece.row + token) + column : a.past(piece.from, head, section, kPast + in_span) + col);
+      const int token = min(first + i - kPast, piece.count - 1), in_span = piece.before + token;
+      if (i >= kPast || in_span >= 0) {
+        inputs[i] = as<uint4>(in + token * a.stride);
+      } else if (piece.from != kNone) {
+        inputs[i] = as<uint4>(a.past(piece.from, head, section, kPast + in_span) + col);
+      }
     }
+    const float shrink = section == kQuery ? a.key_dim : 1;
     float x[kPast + kEach][8];
 #pragma unroll
     for (int i = 0; i < kPast + kEach; i++) {
@@ -252,19 +268,17 @@ struct DeltaPrepare : Block<32 * kSections, sizeof(PrepareShared), 5> {
       float y[8];
 #pragma unroll
       for (int j = 0; j < 8; j++) y[j] = convolve(taps[j], x[i - 3][j], x[i - 2][j], x[i - 1][j], x[i][j]);
-      if (section != kValue) {
-        const float unit = rsqrtf((reduce_lanes<16>(sum_squares(y), Sum{}) + kUnitEps) * (section == kQuery ? a.key_dim : 1));
+      const float unit = rsqrtf((reduce_lanes<16>(sum_squares(y), Sum{}) + kUnitEps) * shrink);
 #pragma unroll
-        for (float& value : y) value *= unit;
-      }
-      store8<T>(&tokens[first + i - kPast].of[section][col], y);
+      for (float& value : y) value *= section == kValue ? 1.f : unit;
+      store8<T>(&tokens[first + i - kPast].of[section][own], y);
     }
   }
 
   // Tokens past the piece's end neither decay the state nor write to it.
-  static DEVICE void sum_gates(const Args& a, const Piece& piece, int head, PrepareShared& shared) {
+  static DEVICE void sum_gates(const Args& a, const Piece& piece, const Gates& inputs, PrepareShared& shared) {
     const int token = lane_id();
-    const float2 gates = token < piece.count ? a.gates<T>(piece.row + token, head) : float2{0.f, 0.f};
+    const float2 gates = token < piece.count ? inputs.read<T>(a) : float2{0.f, 0.f};
     float g = gates.y;
 #pragma unroll
     for (int back = 1; back < kPiece; back *= 2) {
@@ -275,6 +289,7 @@ struct DeltaPrepare : Block<32 * kSections, sizeof(PrepareShared), 5> {
     if (token >= kPiece) return;
     shared.beta[token] = gates.x, shared.g[token] = g;
     shared.tokens[token].decay = fast_exp2(g), shared.tokens[token].rest = fast_exp2(last - g);
+    shared.tokens[token].snapshot = piece.snapshot;
   }
 
   // decayed_products visits (i, j, x_i . k_j e^(g_i - g_j)) for a section x, with 0 where j > i.
@@ -318,8 +333,9 @@ struct DeltaPrepare : Block<32 * kSections, sizeof(PrepareShared), 5> {
     PrepareShared& shared = *shared_memory<PrepareShared>();
     const Piece piece = a.pieces[blockIdx.y];
     const int head = blockIdx.x;
+    const Gates inputs(a, piece.row + lane_id(), head);
     convolve_section(a, piece, head, shared.tokens);
-    if (warp_id() == kValue) sum_gates(a, piece, head, shared);
+    if (warp_id() == kValue) sum_gates(a, piece, inputs, shared);
     sync_block();
     if (warp_id() == kKey) solve(shared);
     if (warp_id() == kQuery) decayed_products(shared, kQuery, [&](int i, int j, float product) { shared.tokens[i].scores[j] = narrow<T>(product); });
@@ -339,135 +355,178 @@ struct ScanShared {
   float sums[2][kPiece][kDim + 4];
 };
 
-// A block takes one head of one span. A piece's norm runs beside the next piece's products.
+// A block takes one head of one span. Four warps multiply, and the other four fetch later pieces
+// and finish the one before: with all warps taking turns at both, a piece took far longer.
 template <class T>
 struct DeltaScan : Block<256, sizeof(ScanShared)> {
   using Args = DeltaArgs;
-  using State = float[kDim / 8][4];
-  using Sums = float[2][4];  // 16 values by 16 tokens
-  static constexpr int kStages = ScanShared::kStages;
+  static constexpr int kStages = ScanShared::kStages, kTiles = 2, kMultipliers = kDim / 16 / kTiles, kHelpers = kThreads - 32 * kMultipliers;
+  using State = float[kTiles][kDim / 8][4];
+  using Sums = float[kTiles][2][4];  // tiles of 16 values by 16 tokens
+  using Operand = uint32_t[kTiles][4];
+
+  static DEVICE int value_of(int tile) { return (warp_id() * kTiles + tile) * 16; }
+  static DEVICE int token_of(int n) { return n / 4 * 8 + lane_id() % 4 * 2 + n % 2; }
 
   template <class Visit>
   static DEVICE void each_pair(const Args& a, float* matrix, State& s, Visit visit) {
-    if (warp_id() * 16 >= a.value_dim) return;
 #pragma unroll
-    for (int i = 0; i < kDim / 4; i++) {
-      const int row = warp_id() * 16 + lane_id() / 4 + i % 2 * 8, col = i / 2 * 8 + lane_id() % 4 * 2;
-      if (col < a.key_dim) visit(&s[i / 2][i % 2 * 2], as<float2>(matrix + row * a.key_dim + col));
+    for (int tile = 0; tile < kTiles; tile++) {
+      const int keys = value_of(tile) < a.value_dim ? a.key_dim : 0;
+      float* first = matrix + (value_of(tile) + lane_id() / 4) * a.key_dim + lane_id() % 4 * 2;
+      float* rows[2] = {first, first + 8 * a.key_dim};
+#pragma unroll
+      for (int i = 0; i < kDim / 4; i++) {
+        if (i / 4 * 16 < keys) visit(&s[tile][i / 2][i % 2 * 2], as<float2>(rows[i % 2] + i / 2 * 8));
+      }
     }
   }
 
-  static DEVICE void to_operand(uint32_t (&left)[4], const float (&low)[4], const float (&high)[4]) {
-    left[0] = T::pack(low[0], low[1]), left[1] = T::pack(low[2], low[3]);
-    left[2] = T::pack(high[0], high[1]), left[3] = T::pack(high[2], high[3]);
+  // to_operand rounds 16 columns of sums, from the pair of 8 that is given.
+  template <int kColumns>
+  static DEVICE void to_operand(Operand& left, const float (&sums)[kTiles][kColumns][4], int pair = 0) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; i++) {
+      const float* two = &sums[i / 4][2 * pair + i % 4 / 2][i % 2 * 2];
+      left[i / 4][i % 4] = T::pack(two[0], two[1]);
+    }
   }
 
   // add_product adds left times the transpose of 16 columns of the tokens.
-  static DEVICE void add_product(Sums& sums, const uint32_t (&left)[4], const Half* first_token) {
+  static DEVICE void add_product(Sums& sums, const Operand& left, const Half* first_token) {
     uint32_t right[4];
     load_tiles(right, tile_row(first_token));
-    T::mma(sums[0], left, right[0], right[1]);
-    T::mma(sums[1], left, right[2], right[3]);
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; i++) T::mma(sums[i / 2][i % 2], left[i / 2], right[i % 2 * 2], right[i % 2 * 2 + 1]);
   }
 
-  static DEVICE int token_of(int n) { return n / 4 * 8 + lane_id() % 4 * 2 + n % 2; }
-
   static DEVICE void advance(State& s, const Token* tokens, int count, float (&out)[kPiece][kDim + 4]) {
-    uint32_t left[4], v[4];
+    Operand left, v;
     Sums ks = {}, o = {}, u = {};
+    float2 decays[8];
+#pragma unroll
+    for (int n = 0; n < 8; n++) decays[n] = as<float2>(&tokens[token_of(n)].decay);
+    const float decay = tokens[count - 1].decay;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile++) load_tiles_transposed(v[tile], tile_row(&tokens->of[kValue][value_of(tile)]));
 #pragma unroll
     for (int i = 0; i < kDim / 16; i++) {
-      to_operand(left, s[2 * i], s[2 * i + 1]);
+      to_operand(left, s, i);
       add_product(ks, left, &tokens->of[kKey][16 * i]);
       add_product(o, left, &tokens->of[kQuery][16 * i]);
-    }
-    load_tiles_transposed(v, tile_row(&tokens->of[kValue][16 * warp_id()]));
 #pragma unroll
-    for (int n = 0; n < 8; n++) {
-      const float decay = tokens[token_of(n)].decay;
-      const float2 values = T::unpack(v[n / 2]);
-      ks[n / 4][n % 4] = (n % 2 ? values.y : values.x) - decay * ks[n / 4][n % 4];
-      o[n / 4][n % 4] *= decay;
+      for (int n = 0; n < 8 * kTiles; n++) s[n / 8][2 * i + n % 8 / 4][n % 4] *= decay;
     }
-    to_operand(left, ks[0], ks[1]);
+#pragma unroll
+    for (int i = 0; i < 8 * kTiles; i++) {
+      const int tile = i / 8, n = i % 8;
+      const float2 values = T::unpack(v[tile][n / 2]);
+      ks[tile][n / 4][n % 4] = (n % 2 ? values.y : values.x) - decays[n].x * ks[tile][n / 4][n % 4];
+      o[tile][n / 4][n % 4] *= decays[n].x;
+    }
+    to_operand(left, ks);
     add_product(u, left, tokens->solve);
-    to_operand(left, u[0], u[1]);
+    to_operand(left, u);
     add_product(o, left, tokens->scores);
 
 #pragma unroll
-    for (int n = 0; n < 8; n++) u[n / 4][n % 4] *= tokens[token_of(n)].rest;
-    to_operand(left, u[0], u[1]);
-    const float decay = tokens[count - 1].decay;
+    for (int i = 0; i < 8 * kTiles; i++) u[i / 8][i % 8 / 4][i % 4] *= decays[i % 8].y;
+    to_operand(left, u);
 #pragma unroll
     for (int i = 0; i < kDim / 16; i++) {
       uint32_t k[4];
       load_tiles_transposed(k, tile_row(&tokens->of[kKey][16 * i]));
 #pragma unroll
-      for (int n = 0; n < 8; n++) s[2 * i + n / 4][n % 4] *= decay;
-      T::mma(s[2 * i], left, k[0], k[2]);
-      T::mma(s[2 * i + 1], left, k[1], k[3]);
+      for (int n = 0; n < 2 * kTiles; n++) T::mma(s[n / 2][2 * i + n % 2], left[n / 2], k[n % 2], k[n % 2 + 2]);
     }
 #pragma unroll
-    for (int n = 0; n < 8; n++) out[token_of(n)][16 * warp_id() + lane_id() / 4 + n % 4 / 2 * 8] = o[n / 4][n % 4];
+    for (int i = 0; i < 8 * kTiles; i++) out[token_of(i % 8)][value_of(i / 8) + lane_id() / 4 + i % 4 / 2 * 8] = o[i / 8][i % 8 / 4][i % 4];
   }
+
+  // Walk is a block's span. The two kinds of warp meet before each piece, and after the last.
+  struct Walk {
+    const Args& a;
+    const Piece span;
+    const int head;
+    ScanShared& shared;
+
+    DEVICE int pieces() const { return 1 + ceil_div(span.after, kPiece); }
+    DEVICE int start_of(int piece) const { return min(max(0, span.count + (piece - 1) * kPiece), span.count + span.after); }
+    DEVICE int count_of(int piece) const { return start_of(piece + 1) - start_of(piece); }
+    DEVICE auto& stage(unsigned piece) const { return shared.stages[piece % kStages]; }
+
+    // A span shorter than the convolution keeps some of the inputs before it.
+    DEVICE void save_past(int state, int rows) const {
+      Past past(a, rows < kPast ? span.from : kNone, head);
+      for (int row = max(0, rows - kPast); row < rows && past.owned; row++) past.push(past.input(a, span.row + row, head));
+      past.save(a, state, head);
+    }
+
+    DEVICE void multiply() const {
+      State s = {};
+      if (span.from != kNone) each_pair(a, a.matrix(span.from, head), s, [](float* held, const float2& stored) { held[0] = stored.x, held[1] = stored.y; });
+      await_previous();
+      for (int piece = 0; piece <= pieces(); piece++) {
+        sync_block();
+        int state = span.to;
+        if (piece < pieces()) {
+          state = stage(piece).tokens->snapshot;
+          advance(s, stage(piece).tokens, count_of(piece), shared.sums[piece % 2]);
+        }
+        if (state == kNone) continue;
+        each_pair(a, a.matrix(state, head), s, [](const float* held, float2& stored) { stored = {held[0], held[1]}; });
+        save_past(state, start_of(piece + 1));
+      }
+    }
+
+    // 16 helpers share a token's z and its norm, and each reads only the z that it has fetched.
+    DEVICE void help() const {
+      const int helper = threadIdx.x % kHelpers, token = helper / 16, col = helper % 16 * 8;
+      const bool owns = col < a.value_dim;
+      const uint4* tokens = &as<uint4>(a.tokens + int64_t{head} * a.rows + span.row) + helper;
+      const Half* z = a.row(span.row + token) + a.z_column(head) + col;
+      auto fetch = [&](int piece) {
+        const int first = start_of(piece), count = count_of(piece);
+#pragma unroll
+        for (int i = 0; i < kPiece * kTokenVectors; i += kHelpers) {
+          if (i + kHelpers > kPiece * kTokenVectors && helper >= kPiece * kTokenVectors - i) break;
+          copy_async(&as<uint4>(stage(piece).tokens) + helper + i, tokens + first * kTokenVectors + i, helper + i < count * kTokenVectors);
+        }
+#pragma unroll
+        for (int i = 0; i < kPiece; i += kHelpers / 16) {
+          copy_async(&stage(piece).z[token + i][col], z + int64_t{first + i} * a.stride, owns && token + i < count);
+        }
+        commit_copies();
+      };
+      float scale[8] = {};
+      if (owns) load8(scale, a.norm + col);
+      await_previous();
+
+      for (int piece = 0; piece < kStages - 1; piece++) fetch(piece);
+      for (int piece = 0; piece <= pieces(); piece++) {
+        await_copies<kStages - 2>();
+        sync_block();
+        const int state = piece < pieces() ? stage(piece).tokens->snapshot : span.to;
+        if (const int done = piece - 1; done >= 0) {
+          uint4 results[2];
+#pragma unroll
+          for (int i = 0; i < 2; i++) results[i] = gated_norm<T>(a, &shared.sums[done % 2][token + 8 * i][col], &stage(done).z[token + 8 * i][col], scale);
+#pragma unroll
+          for (int i = 0; i < 2; i++) {
+            if (owns && token + 8 * i < count_of(done)) as<uint4>(a.output(span.row + start_of(done) + token + 8 * i, head) + col) = results[i];
+          }
+        }
+        fetch(piece + kStages - 1);
+        if (state != kNone) save_past(state, start_of(piece + 1));
+      }
+      await_copies<0>();
+    }
+  };
 
   static DEVICE void run(const Args& a) {
     release_next();
-    ScanShared& shared = *shared_memory<ScanShared>();
-    const Piece* pieces = a.pieces + a.starts[blockIdx.y];
-    const Piece span = pieces[0];
-    const int head = blockIdx.x, length = span.count + span.after, total = 1 + ceil_div(span.after, kPiece);
-    const int token = threadIdx.x / 16, col = threadIdx.x % 16 * 8;  // this thread's share of a norm
-    auto start_of = [&](int piece) { return piece ? min(length, span.count + (piece - 1) * kPiece) : 0; };
-
-    State s = {};
-    if (span.from != kNone) each_pair(a, a.matrix(span.from, head), s, [](float* held, const float2& stored) { held[0] = stored.x, held[1] = stored.y; });
-    const Past past(a, span.from, head);
-    float scale[8];
-    if (col < a.value_dim) load8(scale, a.norm + col);
-    const Token* tokens = a.tokens + int64_t{head} * a.rows + span.row;
-    const Half* z = a.row(span.row) + a.z_column(head);
-    await_previous();
-
-    auto fetch = [&](int piece) {
-      auto& stage = shared.stages[piece % kStages];
-      const int first = start_of(piece), count = start_of(piece + 1) - first;
-      if (count > 0) {
-#pragma unroll
-        for (int i = 0; i < kPiece * kTokenVectors; i += kThreads) {
-          const int at = i + threadIdx.x;
-          const bool valid = at < count * kTokenVectors;
-          if (at < kPiece * kTokenVectors) copy_async(&as<uint4>(stage.tokens) + at, &as<uint4>(tokens + first) + (valid ? at : 0), valid);
-        }
-        if (token < count && col < a.value_dim) copy_async(&stage.z[token][col], z + int64_t{first + token} * a.stride + col, true);
-      }
-      commit_copies();
-    };
-    auto finish = [&](int piece) {
-      const int row = start_of(piece) + token;
-      gate_and_store<T>(a, a.output(span.row + row, head) + col, &shared.sums[piece % 2][token][col], &shared.stages[piece % kStages].z[token][col], scale,
-                        row < start_of(piece + 1) && col < a.value_dim);
-    };
-    auto save = [&](int state, int done) {
-      each_pair(a, a.matrix(state, head), s, [](const float* held, float2& stored) { stored = {held[0], held[1]}; });
-      Past then = past;
-      for (int row = max(0, done - kPast); row < done && past.owned; row++) then.push(past.input(a, span.row + row, head));
-      then.save(a, state, head);
-    };
-
-    for (int piece = 0; piece < kStages - 1; piece++) fetch(piece);
-    for (int piece = 0; piece < total; piece++) {
-      const int snapshot = pieces[piece].snapshot;
-      await_copies<kStages - 2>();
-      sync_block();
-      if (piece > 0) finish(piece - 1);
-      fetch(piece + kStages - 1);
-      advance(s, shared.stages[piece % kStages].tokens, start_of(piece + 1) - start_of(piece), shared.sums[piece % 2]);
-      if (snapshot != kNone) save(snapshot, start_of(piece + 1));
-    }
-    sync_block();
-    finish(total - 1);
-    save(span.to, length);
+    const Walk walk = {a, a.pieces[a.starts[blockIdx.y]], static_cast<int>(blockIdx.x), *shared_memory<ScanShared>()};
+    shuffle(warp_id(), 0) < kMultipliers ? walk.multiply() : walk.help();
   }
 };
 EXPORT_KERNEL_16(delta_scan, DeltaScan)
