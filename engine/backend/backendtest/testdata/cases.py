@@ -179,10 +179,12 @@ SMALL = [
 
 CUT = {"vocab_size": 8195, "max_position_embeddings": 32768}
 
-# Two layers of Llama-3.1-8B, Mistral-7B, Qwen2.5-7B and Qwen3-4B. Mistral's window is narrowed so that the text passes it.
+# Two layers of Llama-3.1-8B, Mistral-7B, Qwen2.5-7B, Qwen3-4B and Qwen3.5-9B.
+# Mistral's window is narrowed so that the text passes it.
 WIDE = [
     Case("llama-3.1-8b", shape("llama", 4096, 14336, 32, 8, rms_norm_eps=1e-5, **llama3_rope(8192)) | CUT, length=8300),
     Case("mistral-7b", shape("mistral", 4096, 14336, 32, 8, sliding_window=1000) | CUT, dtype="float16", length=1500),
     Case("qwen2.5-7b", shape("qwen2", 3584, 18944, 28, 4, rope_theta=1e6) | CUT, length=700, shards=2),
     Case("qwen3-4b", shape("qwen3", 2560, 9728, 32, 8, rope_theta=1e6, tie_word_embeddings=True) | CUT, length=700),
+    Case("qwen3.5-9b", shape("qwen3_5_text", 4096, 12288, 16, 4, **delta(16, 32, 128, 128, 2, 2)) | CUT, length=1500),
 ]

@@ -2,7 +2,7 @@
 
   judge.py fixtures [CASE...]       rewrites cases/ beside this file
   judge.py greedy MODEL             rewrites greedy.json from SmolLM2-135M-Instruct's folder
-  judge.py wide OUT                 two layers at the widths of four real models
+  judge.py wide OUT                 two layers at the widths of some real models
   judge.py config CONFIG OUT        made-up weights for any config.json
   judge.py checkpoint MODEL OUT     a real checkpoint, whole or cut down
 
