@@ -111,7 +111,11 @@ func (k *ggufKeys) readDelta() {
 	if listed := k.unread.Numbers(k.prefix + layersKey); listed != nil {
 		delete(k.unread, k.prefix+layersKey)
 		for _, recurrent := range listed[:max(0, min(len(listed), int(c.Layers)))] {
-			c.LayerTypes = append(c.LayerTypes, map[bool]string{true: "linear_attention", false: "full_attention"}[recurrent != 0])
+			kind := "full_attention"
+			if recurrent != 0 {
+				kind = "linear_attention"
+			}
+			c.LayerTypes = append(c.LayerTypes, kind)
 		}
 	}
 }

@@ -14,6 +14,9 @@ import (
 const (
 	tinyConfig = `{"architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16", "num_hidden_layers": 1,
 		"hidden_size": 32, "intermediate_size": 32, "vocab_size": 1100, "num_attention_heads": 1, "max_position_embeddings": 64}`
+	hybridConfig = `{"model_type": "qwen3_5_text", "num_hidden_layers": 2, "full_attention_interval": 2, "hidden_size": 32, "intermediate_size": 32,
+		"vocab_size": 100, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 64,
+		"linear_num_key_heads": 1, "linear_num_value_heads": 1}`
 	splittableConfig = `{"architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16", "num_hidden_layers": 2,
 		"hidden_size": 32, "intermediate_size": 32, "vocab_size": 100, "num_attention_heads": 2, "max_position_embeddings": 64}`
 )
@@ -35,7 +38,11 @@ func tinyModel(t *testing.T, config string) *model.Model {
 }
 
 func openTiny(t *testing.T, options plan.Options) backend.Backend {
-	m := tinyModel(t, tinyConfig)
+	return openConfig(t, tinyConfig, options)
+}
+
+func openConfig(t *testing.T, modelConfig string, options plan.Options) backend.Backend {
+	m := tinyModel(t, modelConfig)
 	p, err := plan.New(m, plan.Device{Kind: plan.CUDA, TotalBytes: 1 << 40, FreeBytes: 1 << 40}, options)
 	must(t, err)
 	b, err := config().Open(p.Program(m), p, nil, nil, func(backend.Stage, int64, int64) {})
@@ -55,13 +62,16 @@ func admit(s *step.Step, n int, sampling step.Sampling) {
 }
 
 func TestAStepAllocatesNothing(t *testing.T) {
-	b := openTiny(t, plan.Options{MaxSeqs: 2, MaxStepTokens: 16, Quantization: "int8", KVCacheDType: "fp8"})
-	for _, tokens := range []int{1, 5} { // a graph, and launches
-		var s step.Step
-		admit(&s, tokens, step.Sampling{Temperature: 1, TopP: 0.9, RepetitionPenalty: 1.1})
-		admit(&s, tokens, step.Sampling{TopP: 1, RepetitionPenalty: 1})
-		if n := testing.AllocsPerRun(3, func() { must(t, b.Launch(&s)); must(t, b.Collect(&s)) }); n != 0 {
-			t.Errorf("a step of %d tokens a sequence allocates %v times", tokens, n)
+	for _, modelConfig := range []string{tinyConfig, hybridConfig} {
+		b := openConfig(t, modelConfig, plan.Options{MaxSeqs: 2, MaxStepTokens: 16, Quantization: "int8", KVCacheDType: "fp8"})
+		for _, tokens := range []int{1, 5} { // a graph, and launches
+			var s step.Step
+			admit(&s, tokens, step.Sampling{Temperature: 1, TopP: 0.9, RepetitionPenalty: 1.1})
+			admit(&s, tokens, step.Sampling{TopP: 1, RepetitionPenalty: 1})
+			s.Spans[1].To = 1
+			if n := testing.AllocsPerRun(3, func() { must(t, b.Launch(&s)); must(t, b.Collect(&s)) }); n != 0 {
+				t.Errorf("a step of %d tokens a sequence allocates %v times", tokens, n)
+			}
 		}
 	}
 }
