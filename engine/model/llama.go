@@ -7,14 +7,17 @@ import (
 	"github.com/llmd/llmd/engine/op"
 )
 
-// llama is the decoder of Llama and the families that differ from it only in biases,
-// head norms, sinks, windows, experts and storage. The tags are explained at [binder].
-type llama struct {
-	Tokens *op.Matrix   `weight:"model.embed_tokens" shape:"vocab hidden" cut:"rows" tied:"lm_head" lookup:"true"`
-	Layers []llamaLayer `weight:"model.layers"`
-	Norm   op.Norm      `weight:"model.norm" shape:"hidden"`
-	Head   *op.Matrix   `weight:"lm_head" shape:"vocab hidden" cut:"rows" tied:"model.embed_tokens"`
+// decoder is what every family has around its layers. The tags are explained at [binder].
+type decoder[Layer any] struct {
+	Tokens *op.Matrix `weight:"model.embed_tokens" shape:"vocab hidden" cut:"rows" tied:"lm_head" lookup:"true"`
+	Layers []Layer    `weight:"model.layers"`
+	Norm   op.Norm    `weight:"model.norm" shape:"hidden"`
+	Head   *op.Matrix `weight:"lm_head" shape:"vocab hidden" cut:"rows" tied:"model.embed_tokens"`
 }
+
+// llama is the decoder of Llama and the families that differ from it only in biases,
+// head norms, sinks, windows, experts and storage.
+type llama decoder[llamaLayer]
 
 type llamaLayer struct {
 	AttnNorm op.Norm      `weight:"input_layernorm" shape:"hidden"`

@@ -8,13 +8,8 @@ import (
 	"github.com/llmd/llmd/quant"
 )
 
-// qwen35 has layers of the gated delta rule between layers of gated attention. The tags are explained at [binder].
-type qwen35 struct {
-	Tokens *op.Matrix    `weight:"model.embed_tokens" shape:"vocab hidden" cut:"rows" tied:"lm_head" lookup:"true"`
-	Layers []qwen35Layer `weight:"model.layers"`
-	Norm   op.Norm       `weight:"model.norm" shape:"hidden"`
-	Head   *op.Matrix    `weight:"lm_head" shape:"vocab hidden" cut:"rows" tied:"model.embed_tokens"`
-}
+// qwen35 has layers of the gated delta rule between layers of gated attention.
+type qwen35 decoder[qwen35Layer]
 
 type qwen35Layer struct {
 	MixNorm op.Norm    `weight:"input_layernorm" shape:"hidden"`

@@ -129,7 +129,9 @@ SMALL = [
     ),
     Case(
         "qwen3-moe-stacked-partly-dense",
-        shape("qwen3_moe", 48, 72, 2, 1, head_dim=64, moe_intermediate_size=32, num_local_experts=6, num_hidden_layers=4)
+        shape(
+            "qwen3_moe", 48, 72, 2, 1, head_dim=64, moe_intermediate_size=32, num_local_experts=6, num_hidden_layers=4
+        )
         | {"num_experts_per_tok": 2, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
         length=49,
     ),
@@ -150,13 +152,15 @@ SMALL = [
     ),
     Case(
         "qwen3.5-moe",
-        shape("qwen3_5_moe_text", 48, 8, 2, 1, shared_expert_intermediate_size=32, **delta(2, 2, 32, 32, 2, 2)) | SHARED,
+        shape("qwen3_5_moe_text", 48, 8, 2, 1, shared_expert_intermediate_size=32, **delta(2, 2, 32, 32, 2, 2))
+        | SHARED,
         length=49,
         wrapper="qwen3_5_moe",
     ),
     Case(
         "qwen3.5-moe-wide-shared",
-        shape("qwen3_5_moe_text", 48, 8, 2, 1, shared_expert_intermediate_size=64, **delta(1, 2, 32, 32, 2, 2)) | SHARED,
+        shape("qwen3_5_moe_text", 48, 8, 2, 1, shared_expert_intermediate_size=64, **delta(1, 2, 32, 32, 2, 2))
+        | SHARED,
         expert_names=("mlp", "gate_proj", "up_proj", "down_proj"),
         length=49,
     ),
