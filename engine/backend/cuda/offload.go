@@ -67,7 +67,7 @@ func (o *offload) serve() {
 		for o.steps.Load() > 0 && o.mailbox.Closed.Load() == 0 {
 			errand := int(o.mailbox.Errand.Load())
 			if errand == 0 {
-				_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // it cannot fail
+				_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // a raw call would keep the collector waiting
 				continue
 			}
 			if err := o.experts.Run(max(errand, -errand)-1, int(o.mailbox.Rows.Load()), errand < 0); err != nil {
