@@ -46,6 +46,10 @@ func TestBadMixturesAreExplained(t *testing.T) {
 	}
 }
 
+func TestQwen3CodersSpareKeysAreAccepted(t *testing.T) {
+	mustOpen(t, files{"config.json": tiny(`"model_type":"qwen3_moe","qkv_bias":false,"use_qk_norm":true,"shared_expert_intermediate_size":0`)})
+}
+
 // editedCase opens a fixture in whose file one text is replaced by another.
 func editedCase(t *testing.T, name, file, old, replacement string) (*Model, error) {
 	contents := files{}

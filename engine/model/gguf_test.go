@@ -82,6 +82,7 @@ func TestBadGGUFHeadersAreRefusedByName(t *testing.T) {
 		{"GGUF\x03", "<!DOC", "is not a GGUF file", quant.ErrDamaged},
 		{"llama.vocab_size", "llama.logit_gain", `sets "llama.logit_gain" to "40"`, quant.ErrUnsupported},
 		{"dimension_count\x04\x00\x00\x00\x20", "dimension_count\x04\x00\x00\x00\x10", "llama.rope.dimension_count", quant.ErrUnsupported},
+		{"blk.0.ffn_gate.weight", "blk.0.ffn_up.0.weight", "has a tensor for each expert", quant.ErrUnsupported},
 		{"rope_freqs", "rope_other", `holds tensor "rope_other.weight"`, quant.ErrUnsupported},
 		{"llama.block_count", "other.block_count", "llama.block_count is missing", quant.ErrDamaged},
 		{"blk.1.ffn_up", "blk.1.ffn_UP", `lacks tensor "blk.1.ffn_up.weight"`, quant.ErrDamaged},

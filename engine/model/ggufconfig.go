@@ -66,6 +66,8 @@ func ggufConfig(path string, file *quant.GGUF, metadata gguf.Metadata) (*config,
 	case !known:
 		return nil, c.unsupported("has the architecture %.80q, which llmd cannot run from a GGUF file; it runs %s",
 			architecture, strings.Join(slices.Sorted(maps.Keys(ggufFamilies)), ", "))
+	case file.Shape("blk.0.ffn_up.0.weight") != nil:
+		return nil, c.unsupported("has a tensor for each expert, as llama.cpp wrote them until April 2024; use a newer file")
 	case len(embeddings) != 2:
 		return nil, c.invalid("the matrix token_embd.weight is missing")
 	}
@@ -118,6 +120,8 @@ func (k *ggufKeys) refuseTheRest() error {
 		"expert_count": {0.0}, "expert_used_count": {0.0}, "pooling_type": {0.0}, "use_parallel_residual": {false},
 		"rope.scaling.finetuned": {true, false}, "rope.scaling.attn_factor": {1.0}, "rope.scaling.yarn_attn_factor": {1.0},
 		"rope.scaling.yarn_ext_factor": {1.0, -1.0}, "ssm.conv_kernel": {4.0},
+		"expert_shared_count": {0.0}, "expert_shared_feed_forward_length": {0.0}, "expert_group_count": {0.0, 1.0}, "expert_group_used_count": {0.0, 1.0},
+		"expert_weights_norm": {true}, "expert_weights_scale": {1.0},
 	}
 	for _, key := range slices.Sorted(maps.Keys(k.unread)) {
 		if name, own := strings.CutPrefix(key, k.prefix); own && !slices.Contains(harmless[name], k.unread[key]) {

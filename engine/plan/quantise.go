@@ -73,6 +73,7 @@ var spellings = map[string]spelling{
 	"modelopt":           {methods: []string{"modelopt"}},
 	"modelopt_fp4":       {methods: []string{"modelopt"}},
 	"gguf":               {methods: []string{quant.MethodGGUF}},
+	"mxfp4":              {methods: []string{"mxfp4"}},
 	"hqq":                {methods: []string{"hqq"}},
 	"bitsandbytes":       {quant.SchemeNF4, []string{"bitsandbytes"}},
 }
