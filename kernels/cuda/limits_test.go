@@ -26,8 +26,13 @@ func BenchmarkLimit(b *testing.B) {
 			}
 			const rows, n, k = 4096, 8192, 8192
 			// A card draws less power for zeros, and then clocks higher than real work lets it.
-			values := make([]byte, 1<<16*dtype.Size())
-			dtype.Encode(values, r.random(1<<16, 1))
+			noise := r.random(1<<16, 1)
+			values := r.encode(noise)[:len(noise)*dtype.Size()]
+			if dtype == quant.E4M3 {
+				for i, x := range noise {
+					values[i] = byte(dtype.Nearest(x))
+				}
+			}
 			operand := make([]byte, n*k*dtype.Size())
 			for rest := operand; len(rest) > 0; {
 				rest = rest[copy(rest, values):]

@@ -24,8 +24,9 @@ func peakBandwidth(r *report, p probe) float64 {
 }
 
 func peakArithmetic(r *report, p probe) float64 {
-	if fp8 := r.figure(cardBytes).Median; fp8 > 0 && strings.HasPrefix(p.subject.format, "fp8") {
-		return fp8
+	// A card without fp8 products multiplies such weights in 16 bits. A failure leaves the limit unknown.
+	if fp8 := r.figure(cardBytes); (fp8.Median > 0 || fp8.Failure != "") && strings.HasPrefix(p.subject.format, "fp8") {
+		return fp8.Median
 	}
 	return r.figure(cardHalves).Median
 }

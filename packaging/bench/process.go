@@ -40,6 +40,7 @@ func (b *bench) output(ctx context.Context, env []string, program string, args .
 }
 
 func lastWords(log string) string {
+	log, _, _ = strings.Cut(log, "\ngoroutine ") // a panic's cause comes before its stacks
 	lines := strings.Split(strings.TrimSpace(strings.ToValidUTF8(log, "?")), "\n")
 	return strings.Join(lines[max(0, len(lines)-4):], " | ")
 }

@@ -37,8 +37,10 @@ func (f figure) String() string {
 
 func (t target) String() string {
 	switch {
-	case t.Met == nil:
+	case t.Value == 0:
 		return t.Text + ": open"
+	case t.Met == nil:
+		return fmt.Sprintf("%s, %s: open", t.Text, formatNumber(t.Value))
 	case *t.Met:
 		return fmt.Sprintf("%s, %s: met", t.Text, formatNumber(t.Value))
 	}
