@@ -92,10 +92,14 @@ func (b *bench) measureDecode(ctx context.Context) ([]sample, error) {
 		return nil, err
 	}
 	rate, err := t.decodeRate()
-	return append([]sample{
+	samples := []sample{
 		{"decode", "tokens/s", rate},
 		{"decode_bandwidth", "GB/s", rate * float64(b.model.Plan.WeightBytesPerToken) / 1e9},
-	}, idle...), err
+	}
+	if inRAM := b.model.Plan.RAMWeightBytesPerToken; inRAM > 0 {
+		samples = append(samples, sample{"decode_ram_bandwidth", "GB/s", rate * float64(inRAM) / 1e9})
+	}
+	return append(samples, idle...), err
 }
 
 func (b *bench) measurePrefill(ctx context.Context) ([]sample, error) {
