@@ -14,13 +14,14 @@ struct Cache {
   char* pages;
   const int* tables;  // [slot][table_len]
   int table_len, kv_heads, head_dim;
+  uint32_t stride;    // the bytes from one page to the next, which other layers may lie between
   int values_offset;  // the bytes of a page's keys, for one head
   int shift;          // 8 bits: what moves a magnitude to its place in the 16-bit type,
   uint32_t gain;      // and the factor, in both halves, that then brings the largest near 2
 
   DEVICE const int* table(int slot) const { return tables + int64_t{slot} * table_len; }
   DEVICE char* keys(int page, int kv_head) const {
-    return pages + (int64_t{page} * kv_heads + kv_head) * (2 * values_offset);
+    return pages + kv_head * (2 * values_offset) + uint64_t{static_cast<uint32_t>(page)} * stride;
   }
 
   // widen takes the even or the odd bytes of a word.

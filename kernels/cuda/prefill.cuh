@@ -134,7 +134,7 @@ struct Pages {
   // start is Cache::keys plus an offset, with one wide product.
   static DEVICE const char* start(const Cache& cache, uint32_t id, int kv_head, int offset) {
     const uint32_t head_bytes = 2 * cache.values_offset;
-    return cache.pages + (kv_head * head_bytes + offset) + uint64_t{id} * (cache.kv_heads * head_bytes);
+    return cache.pages + (kv_head * head_bytes + offset) + uint64_t{id} * cache.stride;
   }
   static DEVICE int scaled_key() { return first_key() + lane_id() % (kMine * kPageSize); }
   static DEVICE bool within(const Work& work, int pos) { return pos >= work.begin && pos < work.end; }
