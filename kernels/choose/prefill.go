@@ -26,27 +26,25 @@ const (
 
 // PrefillShape is how a prefill kernel divides its work; the kernels' Shape says the same.
 type PrefillShape struct {
-	Hopper bool
 	// Rows is the packed rows of a block, and Resident the blocks that a card runs at once.
 	Rows, Resident int
 	shareBytes     int
 }
 
-// Prefill chooses the prefill kernel.
+// Prefill returns the shape of the card's prefill kernel.
 func (h Heads) Prefill(card Card) PrefillShape {
 	dim := h.TileDim()
-	s := PrefillShape{Hopper: false, Rows: 128, Resident: card.SMs}
-	if s.Hopper && dim <= 128 {
-		s.Rows = 192
+	s := PrefillShape{Rows: 64, Resident: card.SMs}
+	if dim <= 128 {
+		s.Rows += 64
 	}
-	if !s.Hopper {
-		keys := 64
-		if dim > 128 {
-			s.Rows = 64
-		}
-		if dim <= 256 {
-			s.Resident *= min(2, max(1, card.SharedBytes/((s.Rows+2*keys)*dim*2+2<<10)))
-		}
+	const tileKeys, reserved = 2 * 64, 2 << 10
+	switch {
+	case dim > 256:
+	case card.Hopper:
+		s.Rows += 64
+	case card.SharedBytes >= 2*((s.Rows+tileKeys)*dim*2+reserved):
+		s.Resident *= 2
 	}
 	s.shareBytes = s.Rows / 16 * (dim/8 + CeilDiv(dim, 256)) * stripShareBytes
 	return s

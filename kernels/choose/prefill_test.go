@@ -66,7 +66,7 @@ func TestPrefillWorkCoversWhatEachRowSeesOnce(t *testing.T) {
 
 func TestPrefillWorkFillsTheCard(t *testing.T) {
 	h := choose.Heads{Query: 32, KV: 8, Dim: 128}
-	for _, s := range []choose.Span{{Len: 8192}, {Len: 2048}, {Pos: 32768, Len: 2}, {Pos: 32768, Len: 200}, {Pos: 32768, Len: 300}, {Pos: 8192, Len: 2200}} {
+	for _, s := range []choose.Span{{Len: 8192}, {Len: 2048}, {Pos: 32768, Len: 2}, {Pos: 32768, Len: 200}, {Pos: 32768, Len: 300}, {Pos: 32768, Len: 600}, {Pos: 8192, Len: 2200}} {
 		loads, total := make([]int, hopper.SMs), 0
 		work := h.PrefillWork(nil, []choose.Span{s}, hopper)
 		for item := range len(work) * h.KV {

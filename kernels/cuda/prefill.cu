@@ -148,6 +148,4 @@ struct Prefill : Block<32 * S::kWarps, sizeof(typename S::Shared), kDim <= 256 ?
   }
 };
 
-EXPORT_ATTENTION(prefill, Prefill)
-EXPORT_KERNEL_16(prefill_512, Prefill, 512, 2)
-EXPORT_KERNEL_16(prefill8_512, Prefill, 512, 1)
+EXPORT_PREFILL(Prefill)

@@ -291,3 +291,9 @@ struct Strip {
     }
   }
 };
+
+#define EXPORT_PREFILL_SIZE(Kernel, dim) EXPORT_KERNEL_16(prefill_##dim, Kernel, dim, 2) EXPORT_KERNEL_16(prefill8_##dim, Kernel, dim, 1)
+
+// EXPORT_PREFILL exports a kernel for each head size, over 16-bit and 8-bit caches.
+#define EXPORT_PREFILL(Kernel) \
+  EXPORT_PREFILL_SIZE(Kernel, 64) EXPORT_PREFILL_SIZE(Kernel, 128) EXPORT_PREFILL_SIZE(Kernel, 256) EXPORT_PREFILL_SIZE(Kernel, 512)

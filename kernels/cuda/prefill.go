@@ -23,7 +23,7 @@ func (q *Queue) Prefill(a Attention, work WorkList) {
 	if work.Len == 0 {
 		return
 	}
-	h, shape := a.Heads, a.Heads.Prefill(q.card)
+	h := a.Heads
 	name := kernelName{module: "prefill", name: "prefill", size: h.TileDim(), dtype: q.dtype}
 	if !a.Cache.DType.Dense() {
 		name.name = "prefill8"
@@ -34,8 +34,8 @@ func (q *Queue) Prefill(a Attention, work WorkList) {
 		items: int32(work.Len * h.KV), scaleLog2: a.Scale * math.Log2E,
 		groupInverse: inverse(h.Query / h.KV), kvInverse: inverse(h.KV),
 	}
-	if shape.Hopper {
-		name.module, args.blocks = "prefill_hopper", min(args.items, int32(shape.Resident))
+	if q.card.Hopper {
+		name.module, args.blocks = "prefill_hopper", min(args.items, int32(q.card.SMs))
 		launch(q, name, int(args.blocks), 1, args)
 		return
 	}

@@ -1,4 +1,4 @@
-// prefill_hopper: what prefill.cu does, with wgmma, for heads up to 256.
+// prefill_hopper: what prefill.cu does, with wgmma.
 //
 // Bound   Tensor cores.
 // Work    One block stays on each SM. The blocks deal out the items of work forth and back,
@@ -6,14 +6,15 @@
 //         a ring, and widens 8-bit ones. The others have 64 packed rows each, and while one
 //         weighs its scores the rest keep the tensor cores busy. Three such groups beat two
 //         that each overlap their own softmax and products: a page then serves half as many
-//         rows again.
+//         rows again. For heads of 512, two groups have the same rows, and half the columns each.
 // Needs   The span's keys and values are in the cache, and its queries rotated.
 // Oracle  ref.Attention.
 #include "prefill.cuh"
 
 template <int kDim>
 struct Shape {
-  static constexpr int kGroups = kDim <= 128 ? 3 : 2, kRows = 64 * kGroups, kKeys = kDim <= 128 ? 128 : 64, kStages = 5;
+  static constexpr int kGroups = kDim <= 128 ? 3 : 2, kKeys = kDim <= 128 ? 128 : 128 * 128 / kDim, kStages = 5;
+  static constexpr int kCols = kDim <= 256 ? kDim : 256, kParts = kDim / kCols, kRows = 64 * kGroups / kParts;
 
   struct Shared {
     Panels<kRows, kDim> queries;
@@ -27,7 +28,7 @@ template <class T, int kDim, int kBytes, class S = Shape<kDim>>
 struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
   using Args = PrefillArgs;
   using Shared = typename S::Shared;
-  static constexpr int kGroups = S::kGroups, kKeys = S::kKeys, kStages = S::kStages;
+  static constexpr int kGroups = S::kGroups, kKeys = S::kKeys, kStages = S::kStages, kCols = S::kCols, kParts = S::kParts;
   using Mine = Pages<kDim, kBytes, kKeys, 4>;
 
   // Cursor walks the ring.
@@ -95,12 +96,15 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
   // Consumer is what a warp keeps from one item to the next.
   struct Consumer {
     const Args& a;
-    const int group, first_row = uniform(warp_id() - 4) * 16;
+    const int group, warp = uniform(warp_id() - 4), first_row = warp * 16 % S::kRows, first_col = group % kParts * kCols;
     Cursor cursor;
     int step = 0;
 
+    // sync_rows is for the warpgroups that read the same queries.
+    DEVICE void sync_rows() const { sync_named(1 + group / kParts, 128 * kParts); }
+
     DEVICE void fetch_queries(int item) const {
-      if (item < a.items) shared().queries.fetch_queries(a, a.work[a.work_of(item)], a.kv_head_of(item), first_row);
+      if (item < a.items && first_col == 0) shared().queries.fetch_queries(a, a.work[a.work_of(item)], a.kv_head_of(item), first_row);
       commit_copies();
     }
 
@@ -118,7 +122,7 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
     }
 
     DEVICE void score(Scores<kKeys>& scores) {
-      const Operand queries = Operand::at(shared().queries.bytes + group * 64 * 128);
+      const Operand queries = Operand::at(shared().queries.bytes + group / kParts * 64 * 128);
       multiply([&](Operand keys) {
 #pragma unroll
         for (int col = 0; col < kDim; col += 16) {
@@ -129,14 +133,14 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
       pin(scores.at);
     }
 
-    DEVICE void accumulate(Strip<T, kDim>& strip, const Scores<kKeys>& scores) {
+    DEVICE void accumulate(Strip<T, kCols>& strip, const Scores<kKeys>& scores) {
       uint32_t weights[kKeys / 16][4];
 #pragma unroll
       for (int i = 0; i < kKeys / 16; i++) scores.template pack<T>(weights[i], 16 * i);
       pin(strip.out), pin(weights);
       multiply([&](Operand values) {
 #pragma unroll
-        for (int i = 0; i < kKeys / 16; i++) wgmma<T, true>(strip.out, weights[i], values + i * 16 * 128);
+        for (int i = 0; i < kKeys / 16; i++) wgmma<T, true>(strip.out, weights[i], values + (first_col / 64 * kKeys + i * 16) * 128);
       });
       pin(strip.out), pin(weights);
     }
@@ -145,9 +149,9 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
       const Open open(a, work);
       await_copies<0>();
       fence_async();
-      sync_named(1 + group, 128);
+      sync_rows();
 
-      Strip<T, kDim> strip;
+      Strip<T, kCols> strip;
       for (int pos = work.begin / kPageSize * kPageSize; pos < work.end; pos += kKeys, step++) {
         Scores<kKeys> scores;
         score(scores);
@@ -158,9 +162,10 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
         strip.rescale();
         accumulate(strip, scores);
       }
+      if constexpr (kParts > 1) sync_rows();
       fetch_queries(next_item);
-      if (first_row >= work.count || (work.splits > 1 && !strip.merge(a, work, kv_head, first_row / 16, 4 * kGroups))) return;
-      strip.write(a, work, kv_head, first_row, 0);
+      if (first_row >= work.count || (work.splits > 1 && !strip.merge(a, work, kv_head, warp, 4 * kGroups))) return;
+      strip.write(a, work, kv_head, first_row, first_col);
     }
 
     DEVICE void run() {
@@ -185,5 +190,5 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
 };
 
 #if HOPPER
-EXPORT_ATTENTION(prefill, Prefill)
+EXPORT_PREFILL(Prefill)
 #endif

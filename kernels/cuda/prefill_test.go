@@ -36,6 +36,8 @@ func TestPrefillMatchesTheReference(t *testing.T) {
 		{choose.Heads{Query: 4, KV: 2, Dim: 128, Window: 1100}, bf16, quant.E4M3, false, true, []int{1203, 10}},
 		{choose.Heads{Query: 2, KV: 1, Dim: 256}, bf16, bf16, false, true, []int{1030, 3}},
 		{choose.Heads{Query: 2, KV: 1, Dim: 192, Window: 100}, f16, quant.E5M2, false, false, []int{110, 40}},
+		{choose.Heads{Query: 8, KV: 1, Dim: 512}, bf16, bf16, true, true, []int{1030, 3, 0, 10}},
+		{choose.Heads{Query: 8, KV: 2, Dim: 512, Window: 30}, f16, quant.E4M3, false, false, []int{20, 35, 0, 18}},
 	}
 	if !cudatest.Emulated {
 		for _, cache := range []quant.DType{bf16, quant.E4M3} {
@@ -49,8 +51,8 @@ func TestPrefillMatchesTheReference(t *testing.T) {
 	}
 	for name, open := range map[string]func(testing.TB) cuda.Device{"usual": cudatest.Device, "hopper": cudatest.Hopper} {
 		for _, c := range cases {
-			if name == "usual" || cudatest.Emulated && c.heads.Dim <= 256 { // a card is the same both times
-				t.Run(fmt.Sprintf("%s/%v/%s", name, c.heads, c.cache), func(t *testing.T) { rigOn(t, open(t), c.dtype).checkPrefill(c) })
+			if name == "usual" || cudatest.Emulated { // a card is the same both times
+				t.Run(fmt.Sprintf("%s/dim=%d,window=%d/%s", name, c.heads.Dim, c.heads.Window, c.cache), func(t *testing.T) { rigOn(t, open(t), c.dtype).checkPrefill(c) })
 			}
 		}
 	}
