@@ -10,6 +10,9 @@ import (
 // bridgeWidths lists, for each source of bridge.cu, the widest row of each of its kernels.
 var bridgeWidths = map[string][]int{"halves": {4096, 16384}, "residual": {4096, 8192}, "gated": {16384, 32768}}
 
+// From scaledRows on, cuBLASLt's few and slower kernels that apply scales cost less than a pass of ours after its fastest.
+const scaledRows = 1024
+
 // bridgeTypes is in the order of the kernel's Type.
 var bridgeTypes = []quant.DType{quant.BF16, quant.F16, quant.E4M3, quant.Int8}
 
@@ -28,10 +31,16 @@ func (q *Queue) byteProduct(p product) {
 	if !q.bridge(p, code) {
 		q.prepare(p.Rows, prepareArgs{in: p.in, out: p.prepared, scales: q.scratch.InputScales, width: int32(p.K), integer: flag(code == quant.Int8)})
 	}
-	q.multiply(Multiply{
+	m := Multiply{
 		Y: q.scratch.Wide.At, X: p.prepared, W: p.w.at, In: code, Out: sumsOf(code),
 		Rows: p.Rows, N: p.N, K: p.K, WStride: int(p.w.pitch), YStride: p.N,
-	})
+	}
+	if code == quant.E4M3 && p.out.kind == ToHalf && p.out.bias == 0 && p.scales != 0 && p.Rows >= scaledRows && p.Rows%16 == 0 && q.library.ScalesRows() {
+		m.Y, m.YStride, m.Out, m.XScales, m.WScales = p.out.y, int(p.out.stride), q.dtype, q.scratch.InputScales, p.scales
+		q.multiply(m)
+		return
+	}
+	q.multiply(m)
 	if q.unfinished = p; !p.feeds {
 		q.finish()
 	}

@@ -43,14 +43,23 @@ func (w *watchedLibrary) values(at cuda.Ptr, n int, t quant.DType) []float32 {
 	return values
 }
 
+func (w *watchedLibrary) ScalesRows() bool { return cudatest.Emulated || w.Library.ScalesRows() }
+
 func (w *watchedLibrary) Multiply(m cuda.Multiply, workspace cuda.Buffer) error {
 	x := w.values(m.X, m.Rows*m.K, m.In)
 	if cudatest.Emulated {
 		weights, sums, integers := w.values(m.W, m.N*m.WStride, m.In), make([]float32, m.Rows*m.N), make([]int32, m.Rows*m.N)
+		var xScales, wScales []float32
+		if m.XScales != 0 {
+			xScales, wScales = get[float32](w.rig, m.XScales, m.Rows), get[float32](w.rig, m.WScales, m.N)
+		}
 		for i := range sums {
 			sum := 0.0
 			for k, input := range x[i/m.N*m.K:][:m.K] {
 				sum += float64(input * weights[i%m.N*m.WStride+k])
+			}
+			if m.XScales != 0 {
+				sum *= float64(xScales[i/m.N] * wScales[i%m.N])
 			}
 			sums[i], integers[i] = float32(sum), int32(sum)
 		}
@@ -94,6 +103,22 @@ func TestEightBitProductsMatchTheReference(t *testing.T) {
 				})
 			}
 		}
+	})
+}
+
+func TestManyRowsOfFP8AreScaledByTheLibrary(t *testing.T) {
+	eachType(t, func(r *rig) {
+		r.watchLibrary()
+		if !r.Rounds(quant.E4M3) {
+			r.Skip("this card rounds no inputs to fp8")
+		}
+		const rows, n, k = 1040, 48, 64
+		fp8 := quant.Example{Layout: quant.Layout{Code: quant.E4M3, Inputs: quant.Inputs{Round: quant.E4M3}}}
+		l, want := r.operands(productCase{rows: rows, n: n, k: k, layouts: []quant.Example{fp8}})
+		l.Y, l.YStride, l.Scales = r.poisoned(rows*n), n, r.alloc(4*n)
+		r.RowScales(l.Scales, l.W[0], k)
+		r.Linear(l)
+		r.near("the product", r.getHalves(l.Y, rows*n), want, 6*0x1p-8)
 	})
 }
 

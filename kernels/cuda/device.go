@@ -75,6 +75,8 @@ type Kernel interface {
 type Library interface {
 	Name() string
 	Multiply(m Multiply, workspace Buffer) error
+	// ScalesRows reports whether an E4M3 product may have XScales and WScales.
+	ScalesRows() bool
 }
 
 // Multiply is Y = X[Rows, K] * W[N, K]^T, or with Add, Y plus that. X and W have the
@@ -84,6 +86,8 @@ type Multiply struct {
 	In, Out                      quant.DType
 	Rows, N, K, WStride, YStride int
 	Add                          bool
+	// XScales and WScales are both zero, or hold an fp32 factor for each row of X and of W.
+	XScales, WScales Ptr
 }
 
 // Int32 is the type of the sums of an Int8 product.

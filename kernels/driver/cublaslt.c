@@ -13,6 +13,11 @@ enum {
   COMPUTE_32F = 68,
   COMPUTE_32I = 72,
   DESC_TRANSA = 3,
+  DESC_A_SCALE_POINTER = 17,
+  DESC_B_SCALE_POINTER = 18,
+  DESC_A_SCALE_MODE = 31,
+  DESC_B_SCALE_MODE = 32,
+  SCALE_OUTER_VECTOR = 3,
   OP_TRANSPOSE = 1,
   PREF_MAX_WORKSPACE_BYTES = 1,
   PREF_REDUCTION_SCHEME_MASK = 3,
@@ -78,9 +83,21 @@ void lt_close(lt_library* lt) {
   free(lt);
 }
 
+static int set_scales(lt_library* lt, lt_product* p, uint64_t x_scales, uint64_t w_scales) {
+  const int32_t mode = SCALE_OUTER_VECTOR;
+  if (!x_scales) return 0;
+  return lt->MatmulDescSetAttribute(p->desc, DESC_A_SCALE_MODE, &mode, sizeof mode)
+             ?: lt->MatmulDescSetAttribute(p->desc, DESC_B_SCALE_MODE, &mode, sizeof mode)
+             ?: lt->MatmulDescSetAttribute(p->desc, DESC_A_SCALE_POINTER, &w_scales, sizeof w_scales)
+             ?: lt->MatmulDescSetAttribute(p->desc, DESC_B_SCALE_POINTER, &x_scales, sizeof x_scales);
+}
+
+// The first algorithm that it proposes is taken. At a model's shapes the best of eight is about 2% faster
+// over a layer, and each kernel that is tried takes 3 ms to load.
+//
 // cuBLASLt is column-major, so it sees y^T[n, rows] = w^T[k, n]^T * x^T[k, rows].
 int lt_prepare(lt_library* lt, lt_product** product, int in_type, int out_type, int rows, int n, int k, int w_stride,
-               int y_stride, size_t workspace_bytes) {
+               int y_stride, uint64_t x_scales, uint64_t w_scales, size_t workspace_bytes) {
   lt_product* p = *product = calloc(1, sizeof *p);
   const int32_t transpose = OP_TRANSPOSE;
   const uint32_t reduction = REDUCE_IN_COMPUTE_TYPE;  // partial sums stay fp32
@@ -88,6 +105,7 @@ int lt_prepare(lt_library* lt, lt_product** product, int in_type, int out_type, 
   p->integer = out_type == INT32;
   if ((status = lt->MatmulDescCreate(&p->desc, p->integer ? COMPUTE_32I : COMPUTE_32F, p->integer ? INT32 : FLOAT32)) ||
       (status = lt->MatmulDescSetAttribute(p->desc, DESC_TRANSA, &transpose, sizeof transpose)) ||
+      (status = set_scales(lt, p, x_scales, w_scales)) ||
       (status = lt->MatrixLayoutCreate(&p->w, in_type, k, n, w_stride)) ||
       (status = lt->MatrixLayoutCreate(&p->x, in_type, k, rows, k)) ||
       (status = lt->MatrixLayoutCreate(&p->y, out_type, n, rows, y_stride)) ||
@@ -103,12 +121,14 @@ int lt_prepare(lt_library* lt, lt_product** product, int in_type, int out_type, 
   return found ? 0 : STATUS_NOT_SUPPORTED;
 }
 
-int lt_multiply(lt_library* lt, lt_product* p, uint64_t y, uint64_t x, uint64_t w, bool add, uint64_t workspace,
-                size_t workspace_bytes, void* stream) {
+int lt_multiply(lt_library* lt, lt_product* p, uint64_t y, uint64_t x, uint64_t w, uint64_t x_scales,
+                uint64_t w_scales, bool add, uint64_t workspace, size_t workspace_bytes, void* stream) {
   static const float floats[] = {0, 1};
   static const int32_t integers[] = {0, 1};
   const void* one = p->integer ? (const void*)&integers[1] : &floats[1];
   const void* keep_y = p->integer ? (const void*)&integers[add] : &floats[add];
+  const int status = set_scales(lt, p, x_scales, w_scales);
+  if (status) return status;
   return lt->Matmul(lt->handle, p->desc, one, w, p->w, x, p->x, keep_y, y, p->y, y, p->y, p->choice.algo, workspace,
                     workspace_bytes, stream);
 }

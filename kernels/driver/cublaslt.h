@@ -15,9 +15,9 @@ size_t lt_version(lt_library* lt);
 void lt_close(lt_library* lt);
 
 // lt_prepare picks an algorithm for y[rows, n] = x[rows, k] * w[n, k]^T. Types are cudaDataType values.
-// It and lt_multiply return a cublasStatus_t.
+// The scales are both 0, or hold a factor for each row. It and lt_multiply return a cublasStatus_t.
 int lt_prepare(lt_library* lt, lt_product** product, int in_type, int out_type, int rows, int n, int k, int w_stride,
-               int y_stride, size_t workspace_bytes);
-int lt_multiply(lt_library* lt, lt_product* product, uint64_t y, uint64_t x, uint64_t w, bool add,
-                uint64_t workspace, size_t workspace_bytes, void* stream);
+               int y_stride, uint64_t x_scales, uint64_t w_scales, size_t workspace_bytes);
+int lt_multiply(lt_library* lt, lt_product* product, uint64_t y, uint64_t x, uint64_t w, uint64_t x_scales,
+                uint64_t w_scales, bool add, uint64_t workspace, size_t workspace_bytes, void* stream);
 void lt_discard(lt_library* lt, lt_product* product);
