@@ -106,6 +106,32 @@ func TestEightBitProductsMatchTheReference(t *testing.T) {
 	})
 }
 
+func TestAnyGateFollowsALibraryProduct(t *testing.T) {
+	r := newRig(t, quant.BF16)
+	r.watchLibrary()
+	for _, gate := range []op.Gate{op.GELU, {Slope: 1.702, Limit: 0.7, Shift: 1}} {
+		r.checkProduct(productCase{by: choose.Library, rows: 9, n: 64, k: 4104, output: cuda.ToSwiGLU, normed: true, gate: gate, layouts: []quant.Example{dense}})
+	}
+}
+
+func TestANaNOutlivesRoundingAndSparesOtherRows(t *testing.T) {
+	r := newRig(t, quant.BF16)
+	r.watchLibrary()
+	for _, example := range r.roundedLayouts() {
+		const rows, n, k = 2, 16, 128
+		l, _ := r.operands(productCase{by: choose.ByteLibrary, rows: rows, n: n, k: k, layouts: []quant.Example{example}})
+		x := r.random(rows*k, 1)
+		x[5] = nan
+		l.X, l.Y, l.YStride = r.putHalves(x), r.alloc(2*rows*n), n
+		r.Linear(l)
+		for i, y := range r.getHalves(l.Y, rows*n) {
+			if math.IsNaN(float64(y)) != (i < n) {
+				r.Fatalf("%s: output %d is %g", example.Name, i, y)
+			}
+		}
+	}
+}
+
 func TestManyRowsOfFP8AreScaledByTheLibrary(t *testing.T) {
 	eachType(t, func(r *rig) {
 		r.watchLibrary()
