@@ -157,7 +157,7 @@ func TestAttentionReachesPagesPastElement2To31(t *testing.T) {
 
 func TestRoPERotatesQueriesAndAppendsToTheCache(t *testing.T) {
 	eachType(t, func(r *rig) {
-		for i, heads := range []choose.Heads{{Query: 7, KV: 1, Dim: 64}, {Query: 15, KV: 3, Dim: 80}, {Query: 2, KV: 2, Dim: 256}, {Query: 4, KV: 2, Dim: 128}} {
+		for i, heads := range []choose.Heads{{Query: 7, KV: 1, Dim: 64}, {Query: 15, KV: 3, Dim: 80}, {Query: 2, KV: 2, Dim: 256}, {Query: 4, KV: 2, Dim: 128}, {Query: 7, KV: 1, Dim: 512}} {
 			heads.Window = 1 // only the written pages exist
 			r.checkRoPE(heads, i%2 == 0)
 		}

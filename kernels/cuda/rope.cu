@@ -4,8 +4,8 @@
 // Bound   Memory for many rows, latency for few.
 // Layout  A row is [queries | keys | values]. The angles are worked out once a
 //         step, not once a layer.
-// Work    8 lanes own a head, each with runs of 8 values from both of its halves.
-// Needs   head_dim is a multiple of 16, and at most 256.
+// Work    8 lanes own a head (16 if it is over 256), each with runs of 8 values from both of its halves.
+// Needs   head_dim is a multiple of 16, and at most 32 * kLanes.
 // Oracle  ref.RMSNorm, ref.RoPE and quant.DType.RoundScaled on each head.
 #include "cache.cuh"
 
@@ -21,7 +21,7 @@ struct Angles : Block<128> {
   static DEVICE void run(const Args& a) {
     release_next();
     await_previous();
-    const int i = threadIdx.x;
+    const int i = blockIdx.y * kThreads + threadIdx.x;
     if (i >= a.half) return;
     float sine, cosine;
     sincosf(static_cast<float>(a.rows[blockIdx.x].pos) * a.inv_freq[i], &sine, &cosine);
@@ -32,9 +32,8 @@ struct Angles : Block<128> {
 };
 EXPORT_KERNEL(angles, Angles)
 
-template <class T>
+template <class T, int kLanes>
 struct RoPE : Block<128, 0, 7> {
-  static constexpr int kLanes = 8;
   using Runs = float[2][2][8];  // [turn][half of the head]
 
   struct Args {
@@ -133,4 +132,5 @@ struct RoPE : Block<128, 0, 7> {
     if (first == 0) as<float>(page + kPageSize * dim + 4 * at) = scale * a.scale_gain;
   }
 };
-EXPORT_KERNEL_16(rope, RoPE)
+EXPORT_KERNEL_16(rope_8, RoPE, 8)
+EXPORT_KERNEL_16(rope_16, RoPE, 16)

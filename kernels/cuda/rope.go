@@ -6,6 +6,9 @@ import (
 	"github.com/llmd/llmd/kernels/choose"
 )
 
+// ropeThreads is the size of a block of either kernel.
+const ropeThreads = 128
+
 // Angles writes, for each of Rows, Half cosines and then Half sines, times Scale.
 type Angles struct {
 	Out, InvFreq, Rows Ptr
@@ -15,7 +18,7 @@ type Angles struct {
 
 // Angles launches a.
 func (q *Queue) Angles(rows int, a Angles) {
-	launch(q, kernelName{module: "rope", name: "angles"}, rows, 1, a)
+	launch(q, kernelName{module: "rope", name: "angles"}, rows, choose.CeilDiv(int(a.Half), ropeThreads), a)
 }
 
 // RoPE rotates the queries of QKV in place, and appends its rotated keys and its values to Cache.
@@ -44,6 +47,6 @@ func (q *Queue) RoPE(rows int, r RoPE) {
 	if !r.Cache.DType.Dense() {
 		a.scaleGain = float32(math.Ldexp(1, topExponent(r.Cache.DType)))
 	}
-	const headsPerBlock = 16
-	launch(q, kernelName{module: "rope", name: "rope", dtype: q.dtype}, rows, choose.CeilDiv(r.Heads+2*r.Cache.KVHeads, headsPerBlock), a)
+	lanes := 8 * choose.CeilDiv(r.Cache.HeadDim, 256)
+	launch(q, kernelName{module: "rope", name: "rope", size: lanes, dtype: q.dtype}, rows, choose.CeilDiv((r.Heads+2*r.Cache.KVHeads)*lanes, ropeThreads), a)
 }
