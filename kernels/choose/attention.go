@@ -48,7 +48,7 @@ func (h Heads) TileDim() int {
 }
 
 // DecodeBlocks returns the number of blocks that run each item of decode work.
-func (h Heads) DecodeBlocks() int { return h.KV * CeilDiv(h.group(), 16) }
+func (h Heads) DecodeBlocks() int { return h.KV * CeilDiv(h.group(), 8) }
 
 func (h Heads) group() int { return h.Query / h.KV }
 

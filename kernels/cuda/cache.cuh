@@ -1,7 +1,7 @@
 // One layer's pages: [page][KV head][keys, values], each kPageSize rows of head_dim.
 //
 // In an 8-bit cache the rows are followed by an fp32 scale for each. A code is a
-// sign and a magnitude whatever its type, so one shift and one product widen any
+// sign and a magnitude whatever its type, so the same few instructions widen any
 // of them. Byte 2j + e of a run of 16 holds column 8e + j: loaded as tiles, the
 // even and the odd bytes of a word are then tensor core operands, keys and values alike.
 #pragma once
@@ -16,7 +16,7 @@ struct Cache {
   int table_len, kv_heads, head_dim;
   uint32_t stride;    // the bytes from one page to the next, which other layers may lie between
   int values_offset;  // the bytes of a page's keys, for one head
-  int shift;          // 8 bits: what moves a magnitude to its place in the 16-bit type,
+  uint32_t step;      // 8 bits: the power of two that moves a magnitude to its place in the 16-bit type,
   uint32_t gain;      // and the factor, in both halves, that then brings the largest near 2
 
   DEVICE const int* table(int slot) const { return tables + int64_t{slot} * table_len; }
@@ -24,10 +24,12 @@ struct Cache {
     return pages + kv_head * (2 * values_offset) + uint64_t{static_cast<uint32_t>(page)} * stride;
   }
 
-  // widen takes the even or the odd bytes of a word.
+  // spread moves the even or the odd bytes of a word into two halves, which lack only the gain.
+  // Its product runs beside the integer unit, where a shift would queue for it.
+  DEVICE uint32_t spread(uint32_t codes, int odd) const { return extend_bytes(codes, odd) * step & (0x7f * kBoth * step | kSigns); }
+
   template <class T>
   DEVICE uint32_t widen(uint32_t codes, int odd) const {
-    const uint32_t high = odd ? codes : codes << 8;
-    return T::fma(and_or(high, kSigns, (high & 0x7f00 * kBoth) >> (8 - shift)), gain, kSigns);
+    return T::fma(spread(codes, odd), gain, kSigns);
   }
 };

@@ -20,9 +20,9 @@ type Cache struct {
 
 // cacheArgs is the kernels' Cache.
 type cacheArgs struct {
-	pages, tables                                           Ptr
-	tableLen, kvHeads, headDim, stride, valuesOffset, shift int32
-	gain                                                    uint32
+	pages, tables                                    Ptr
+	tableLen, kvHeads, headDim, stride, valuesOffset int32
+	step, gain                                       uint32
 }
 
 func (q *Queue) cacheArgs(c Cache) cacheArgs {
@@ -37,7 +37,7 @@ func (q *Queue) cacheArgs(c Cache) cacheArgs {
 	if q.dtype == quant.F16 {
 		mantissa, bias = 10, 15
 	}
-	a.shift = int32(mantissa - small.mantissa)
+	a.step = 1 << (mantissa - small.mantissa)
 	gain := float32(math.Ldexp(1, bias-small.bias-topExponent(c.DType)))
 	if a.gain = uint32(quant.F32ToBF16(gain)); q.dtype == quant.F16 {
 		a.gain = uint32(quant.F32ToF16(gain))

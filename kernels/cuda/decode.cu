@@ -1,167 +1,252 @@
-// decode: attention of one token over its pages.
+// decode: attention of one token over its pages, and if asked, first all that rope.cu does.
 //
-// Bound   Memory. Each page is read once for all the heads that share it.
-// Work    A block owns a range of positions and up to 16 query heads of one KV
-//         head. Its warps take turns at the pages, each with its own ring, and
-//         meet only at the end. Where a sequence has several ranges, the block
-//         that finishes last merges them, always in the same order.
-// Needs   The token's key and value are in the cache, and its queries rotated.
-// Oracle  ref.Attention.
-#include "attention.cuh"
+// Bound   Memory, and for short sequences latency. Each page is read once for up
+//         to 8 heads that share it.
+// Work    A block owns a range of positions and those heads. Its warps take turns at
+//         the pages, each with its own ring, and meet only at the end. Where a sequence
+//         has several ranges, the block that finishes last merges them, always in the same order.
+//         A block that appends the token reads only older ones from the cache, so
+//         it fills its rings while the product before it still runs.
+// Oracle  ref.AttentionWithSinks.
+#include "rope.cuh"
+#include "softmax.cuh"
 
-constexpr int kHeads = 16;
+// Range is a block's share of a sequence.
+struct Range {
+  int slot, row, pos;
+  int first, count;
+  int begin, end;             // the positions to attend to; none pads the list
+  int split, splits, shares;  // which of how many ranges, and their first entry in DecodeArgs::shares
+};
 
-template <int kBytes>
-constexpr int kDecodeStages = kBytes == 2 ? 2 : 3;
-
-template <int kDim>
-constexpr int kDecodeWarps = kDim <= 128 ? 4 : 2;  // what shared memory holds
+struct DecodeArgs {
+  Cache cache;
+  Rotation rotation;  // has no angles where rope.cu has run
+  Half* out;
+  const Half* qkv;
+  const Range* ranges;
+  const float* sinks;  // may be null
+  float* shares;       // [entry][head][head_dim + 4]: a range's output, then its log2 weight
+  uint32_t* arrivals;  // [entry][head]: zero between launches
+  int heads, group, stride;
+  float scale_log2;
+};
 
 // Merge is a running weighted mean of four columns, with weights given as log2.
 struct Merge {
   float4 sum = {};
   float best = -kInfinity, total = 0.f;
 
-  DEVICE void add(float4 mean, float log_weight) {
-    if (log_weight == -kInfinity) return;
-    const float top = fmaxf(best, log_weight), old = fast_exp2(best - top), weight = fast_exp2(log_weight - top);
-    sum = {sum.x * old + mean.x * weight, sum.y * old + mean.y * weight, sum.z * old + mean.z * weight,
-           sum.w * old + mean.w * weight};
-    total = total * old + weight;
-    best = top;
+  template <int kCount>
+  DEVICE void add(const float4 (&means)[kCount], const float (&log_weights)[kCount]) {
+    float top = best;
+#pragma unroll
+    for (float log_weight : log_weights) top = fmaxf(top, log_weight);
+    const float old = fast_exp2(best - top);
+    sum = {sum.x * old, sum.y * old, sum.z * old, sum.w * old}, total *= old, best = top;
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      if (log_weights[i] == -kInfinity) continue;
+      const float weight = fast_exp2(log_weights[i] - top);
+      sum = {sum.x + means[i].x * weight, sum.y + means[i].y * weight, sum.z + means[i].z * weight, sum.w + means[i].w * weight};
+      total += weight;
+    }
   }
-  DEVICE float4 mean() const {
-    const float inverse = 1.f / total;
+  DEVICE float4 mean(float sink = -kInfinity) const {
+    const float inverse = fast_divide(1.f, total + fast_exp2(sink - best));
     return {sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse};
   }
   DEVICE float log_weight() const { return best + log2f(total); }
 };
 
-template <class T, int kDim, int kBytes>
-struct Decode : Block<32 * kDecodeWarps<kDim>,
-                      kHeads * sizeof(TileRow<kDim>) + kDecodeWarps<kDim> * kDecodeStages<kBytes> * 2 * sizeof(Tile<kDim, kBytes>), 3> {
-  using Args = AttentionArgs;
-  using Page = Tile<kDim, kBytes>[2];     // keys, then values
-  using Share = float[kHeads][kDim + 4];  // a warp's output, then its log2 weight
-  static constexpr int kWarpCount = kDecodeWarps<kDim>, kThreadCount = 32 * kWarpCount;
-  static constexpr int kTurn = kWarpCount * kPageSize, kStages = kDecodeStages<kBytes>;
-  static_assert(sizeof(Share) <= kStages * sizeof(Page), "a share takes its warp's ring");
+// A warp's ring holds kRing tiles, keys and values by turns.
+template <int kDim, int kBytes, int kWarpCount, int kRing>
+struct DecodeShared {
+  Tile<kDim, kBytes> rings[kWarpCount][kRing];
+  Fresh<kDim> fresh[kHeads + 2];  // the queries, the key and the value
+};
 
-  static DEVICE Page* ring(int warp) {
-    return reinterpret_cast<Page*>(shared_memory<TileRow<kDim>>() + kHeads) + warp * kStages;
+template <class T, int kDim, int kBytes, int kWarpCount, int kRing, int kResident>
+struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCount, kRing>), kResident> {
+  using Args = DecodeArgs;
+  using Shared = DecodeShared<kDim, kBytes, kWarpCount, kRing>;
+  using Share = float[kHeads][kDim + 4];
+  static constexpr int kThreadCount = 32 * kWarpCount, kTurn = kWarpCount * kPageSize;
+  static_assert(kRing % 2 == 0 && sizeof(Share) <= kRing * sizeof(Tile<kDim, kBytes>), "a share takes its warp's ring");
+
+  const Args& a;
+  Shared& shared = *shared_memory<Shared>();
+  Range range;
+  int kv_head, first_head, heads;
+  bool appends;  // whether this block has the token's own key and value to make
+
+  DEVICE Share& share(int warp) const { return as<Share>(shared.rings[warp]); }
+
+  // take_token brings the token's heads to shared memory, and calls ready once it may read them.
+  template <class Ready>
+  DEVICE void take_token(Ready ready) const {
+    const int dim = a.cache.head_dim;
+#pragma unroll 1
+    for (int first = 0; first < kHeads + 2; first += kThreadCount / kHeadLanes) {
+      const int i = first + threadIdx.x / kHeadLanes;
+      Role role = i < heads ? Role::kQuery : Role::kNone;
+      if (appends && (i == kHeads || i == kHeads + 1)) role = i == kHeads ? Role::kKey : Role::kValue;
+      Head<T, kDim> head(a.rotation, a.cache, role, kv_head);
+      for (int col = threadIdx.x % kHeadLanes * 8; col < kDim && i < kHeads + 2; col += kHeadLanes * 8) as<uint4>(shared.fresh[i].bytes + 2 * col) = {};
+      sync_warp();
+      if (first == 0) ready();
+      const int index = i < kHeads ? first_head + i : a.heads + (i - kHeads) * a.cache.kv_heads + kv_head;
+      head.load(a.qkv + int64_t{range.row} * a.stride + index * dim, range.row);
+      head.store(shared.fresh[min(i, kHeads + 1)]);
+    }
   }
-  static DEVICE Share& share(int warp) { return as<Share>(ring(warp)); }
+
+  // add_token completes the ring's copy of the last page.
+  DEVICE void add_token(Tile<kDim, kBytes>& tile, const Fresh<kDim>& fresh) const {
+    const int at = range.pos % kPageSize;
+    for (int byte = 16 * lane_id(); byte < kDim * kBytes; byte += 512) as<uint4>(&tile.rows[at][byte]) = as<uint4>(fresh.bytes + byte);
+    if constexpr (kBytes == 1) tile.scales[at] = fresh.scale;
+    sync_warp();
+  }
 
   // attend leaves this warp's share in shared memory.
-  static DEVICE void attend(const Args& a, const Work& work, int kv_head, int first_head, int heads) {
-    const int dim = a.cache.head_dim, lane = lane_id();
-    const int* table = a.cache.table(work.slot);
-    const int start = (work.begin / kPageSize + warp_id()) * kPageSize;
-    TileRow<kDim>* queries = shared_memory<TileRow<kDim>>();
-    Page* pages = ring(warp_id());
-
-    // Each lane holds the page of one turn, so the table is read once in 32 turns.
-    int page_ids = page_at(table, start + lane * kTurn, work);
-    auto fetch = [&](int turn) {
+  DEVICE void attend() const {
+    const int warp = shuffle(warp_id(), 0), start = (range.begin / kPageSize + warp) * kPageSize, cached_end = range.end - appends;
+    const int* table = a.cache.table(range.slot);
+    auto pages_from = [&](int turn) {
+      const int pos = start + (turn + lane_id()) * kTurn;
+      return pos < range.end ? table[pos / kPageSize] : 0;
+    };
+    // Each lane holds the page of one turn, so the table is read once in 32 turns, and well ahead.
+    int pages = pages_from(0), later_pages = pages_from(32);
+    const int last_page = table[(range.end - 1) / kPageSize];
+    const char* page;
+    auto fetch = [&](Tile<kDim, kBytes>& to, int turn, int is_value) {
       const int pos = start + turn * kTurn;
-      if (turn > 0 && turn % 32 == 0) page_ids = page_at(table, pos + lane * kTurn, work);
-      const char* from = a.cache.keys(shuffle(page_ids, turn % 32), kv_head);
-      if (pos < work.end) {
-        load_page(pages[turn % kStages][0], from, dim, pos, work);
-        load_page(pages[turn % kStages][1], from + a.cache.values_offset, dim, pos, work);
+      if (!is_value) {
+        if (turn > 0 && turn % 32 == 0) pages = later_pages, later_pages = pages_from(turn + 32);
+        page = a.cache.keys(shuffle(pages, turn % 32), kv_head);
       }
+      if (pos < range.end) fetch_tile(to, page + is_value * a.cache.values_offset, a.cache.head_dim, rows_within(range.begin - pos, cached_end - pos));
       commit_copies();
     };
-
-    // A short sequence is all latency, so its pages come to L2 during the product before.
-    for (int turn = 0; turn < 4 && start + turn * kTurn < work.end; turn++) {
-      const char* from = a.cache.keys(shuffle(page_ids, turn), kv_head);
-      for (int i = lane * 128; i < 2 * a.cache.values_offset; i += 32 * 128) prefetch_l2(from + i);
-    }
-    await_previous();
-
-    for (int i = threadIdx.x; i < kHeads * kDim / 8; i += kThreadCount) {
-      const int head = i / (kDim / 8), col = i % (kDim / 8) * 8;
-      const bool valid = head < heads && col < dim;
-      copy_async(&queries[head][col], a.query(work.row, first_head) + (valid ? head * dim + col : 0), valid);
-    }
-    for (int turn = 0; turn < kStages; turn++) fetch(turn);
-    await_copies<kStages - 1>();
+    Tile<kDim, kBytes>* const ring = shared.rings[warp];
+    take_token([&] {
+      if (!a.rotation.appends) await_previous();
+#pragma unroll 1
+      for (int i = 0; i < kRing; i++) fetch(ring[i], i / 2, i % 2);
+      for (int turn = kRing / 2; turn < kRing / 2 + 2 && start + turn * kTurn < range.end; turn++) {
+        const char* from = a.cache.keys(shuffle(pages, turn), kv_head);
+        for (int i = lane_id() * 128; i < 2 * a.cache.values_offset; i += 32 * 128) prefetch_l2(from + i);
+      }
+      await_previous();
+    });
     sync_block();
 
-    Softmax<T, kDim, kBytes, 1, kPageSize> softmax;
-    for (int turn = 0, pos = start; pos < work.end; turn++, pos += kTurn) {
-      await_copies<kStages - 1>();
-      sync_warp();
-      softmax.score(a.cache, queries, pages[turn % kStages]);
-      softmax.keep(0, 0, work.begin - pos, work.end - pos);
-      softmax.keep(0, 1, work.begin - pos, work.end - pos);
-      softmax.weigh(a.scale_log2);
-      softmax.accumulate(a.cache, pages[turn % kStages] + 1);
-      sync_warp();
-      fetch(turn + kStages);
-    }
-
+    TokenSoftmax<T, kDim, kBytes> softmax(a.cache, shared.fresh[lane_id() % kHeads].bytes);
+    Tile<kDim, kBytes>* tiles = ring;
+#pragma unroll 1
+    for (int turn = kRing / 2, pos = start; pos < range.end; turn++, pos += kTurn) {
+      const bool has_token = appends && pos + kPageSize >= range.end;
+      float weights[4];
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const float total = softmax.row_total(0, half), inverse = 1.f / total;
-      const int head = half * 8 + lane / 4;
-      if (head >= heads) continue;
-      float* row = share(warp_id())[head];
-#pragma unroll
-      for (int col = 0; col < kDim; col += 8) {
-        const float* pair = &softmax.out[0][col / 8][2 * half];
-        as<float2>(row + col + lane % 4 * 2) = {pair[0] * inverse, pair[1] * inverse};
+      for (int is_value = 0; is_value < 2; is_value++) {
+        await_copies<kRing - 1>();
+        sync_warp();
+        if (has_token) add_token(tiles[is_value], shared.fresh[kHeads + is_value]);
+        if (is_value) {
+          softmax.add(weights, a.cache, tiles[1]);
+        } else {
+          softmax.weigh(weights, a.cache, tiles[0], a.scale_log2, rows_within(range.begin - pos, range.end - pos));
+        }
+        sync_warp();
+        fetch(tiles[is_value], turn, is_value);
       }
-      if (lane % 4 == 0) row[kDim] = softmax.best[0][half] * a.scale_log2 + log2f(total);
+      tiles = tiles + 2 == ring + kRing ? ring : tiles + 2;
     }
+    softmax.store(share(warp));
+    if (const int is_value = kWarpCount - 1 - warp; appends && is_value < 2 && first_head == kv_head * a.group) {
+      char* rows = a.cache.keys(last_page, kv_head) + is_value * a.cache.values_offset;
+      append<32>(rows, range.pos % kPageSize, shared.fresh[kHeads + is_value], a.cache.head_dim, kBytes);
+    }
+  }
+
+  // each_quad deals out the heads' columns, four at a time.
+  template <class Visit>
+  DEVICE void each_quad(Visit visit) const {
+#pragma unroll 1
+    for (int i = threadIdx.x * 4; i < heads * kDim; i += kThreadCount * 4) {
+      if (i % kDim < a.cache.head_dim) visit(i / kDim, i % kDim);
+    }
+  }
+
+  DEVICE void finish(const Merge& merge, int head, int col) const {
+    const float sink = a.sinks ? a.sinks[first_head + head] * kLog2E : -kInfinity;
+    store4<T>(a.out + (int64_t{range.row} * a.heads + first_head + head) * a.cache.head_dim + col, merge.mean(sink));
+  }
+
+  DEVICE float* range_share(int split, int head) const {
+    return a.shares + (int64_t{range.shares + split} * a.heads + first_head + head) * (a.cache.head_dim + 4);
+  }
+
+  DEVICE void merge_warps(int head, int col) const {
+    float4 means[kWarpCount];
+    float log_weights[kWarpCount];
+#pragma unroll
+    for (int warp = 0; warp < kWarpCount; warp++) means[warp] = as<float4>(&share(warp)[head][col]), log_weights[warp] = share(warp)[head][kDim];
+    Merge merge;
+    merge.add(means, log_weights);
+    if (range.splits == 1) return finish(merge, head, col);
+    as<float4>(range_share(range.split, head) + col) = merge.mean();
+    if (col == 0) range_share(range.split, head)[a.cache.head_dim] = merge.log_weight();
+  }
+
+  DEVICE void merge_ranges(int head, int col) const {
+    constexpr int kAtOnce = 17;  // loads in flight
+    Merge merge;
+#pragma unroll 1
+    for (int first = 0; first < range.splits; first += kAtOnce) {
+      float4 means[kAtOnce];
+      float log_weights[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; i++) {
+        log_weights[i] = -kInfinity;
+        if (first + i >= range.splits) continue;
+        const float* from = range_share(first + i, head);
+        means[i] = load_fresh(&as<float4>(from + col)), log_weights[i] = load_fresh(from + a.cache.head_dim);
+      }
+      merge.add(means, log_weights);
+    }
+    finish(merge, head, col);
+  }
+
+  DEVICE explicit Decode(const Args& args) : a(args), range(args.ranges[blockIdx.y]) {
+    const int parts = ceil_div(a.group, kHeads), skipped = blockIdx.x % parts * kHeads;
+    kv_head = blockIdx.x / parts, first_head = kv_head * a.group + skipped, heads = min(kHeads, a.group - skipped);
+    appends = a.rotation.appends && range.end > range.pos;
   }
 
   static DEVICE void run(const Args& a) {
     release_next();
-    const Work work = a.work[blockIdx.y];
-    if (work.count == 0) return;
-    const int group = a.group(), parts = ceil_div(group, kHeads), dim = a.cache.head_dim;
-    const int kv_head = blockIdx.x / parts, skipped = blockIdx.x % parts * kHeads;
-    const int first_head = kv_head * group + skipped, heads = min(kHeads, group - skipped);
-    attend(a, work, kv_head, first_head, heads);
+    const Decode block(a);
+    const Range& range = block.range;
+    if (range.end == 0) return;
+    if (a.sinks && threadIdx.x == 0) prefetch_l2(a.sinks + block.first_head);
+    block.attend();
     sync_block();
-
-    auto range_share = [&](int split, int head) {
-      return a.shares + (int64_t{work.shares + split} * a.heads + first_head + head) * (dim + 4);
-    };
-    for (int i = threadIdx.x * 4; i < heads * dim; i += kThreadCount * 4) {
-      const int head = i / dim, col = i % dim;
-      Merge merge;
-#pragma unroll
-      for (int warp = 0; warp < kWarpCount; warp++) merge.add(as<float4>(&share(warp)[head][col]), share(warp)[head][kDim]);
-      if (work.splits == 1) {
-        store4<T>(a.output(work.row, first_head) + i, merge.mean());
-      } else {
-        as<float4>(range_share(work.split, head) + col) = merge.mean();
-        if (col == 0) range_share(work.split, head)[dim] = merge.log_weight();
-      }
-    }
-    if (work.splits == 1) return;
-    if (!arrives_last(a.arrivals + work.shares * a.heads + first_head, work.splits, shared_memory<uint32_t>())) return;
-
-    constexpr int kAtOnce = 8;  // loads in flight
-    for (int i = threadIdx.x * 4; i < heads * dim; i += kThreadCount * 4) {
-      Merge merge;
-      for (int base = 0; base < work.splits; base += kAtOnce) {
-        float4 means[kAtOnce];
-        float log_weights[kAtOnce];
-#pragma unroll
-        for (int j = 0; j < kAtOnce; j++) {
-          const float* from = range_share(min(base + j, work.splits - 1), i / dim);
-          means[j] = load_fresh(&as<float4>(from + i % dim));
-          log_weights[j] = load_fresh(from + dim);
-        }
-#pragma unroll
-        for (int j = 0; j < kAtOnce; j++) merge.add(means[j], base + j < work.splits ? log_weights[j] : -kInfinity);
-      }
-      store4<T>(a.output(work.row, first_head) + i, merge.mean());
-    }
+    block.each_quad([&](int head, int col) { block.merge_warps(head, col); });
+    if (range.splits == 1) return;
+    if (!arrives_last(a.arrivals + range.shares * a.heads + block.first_head, range.splits, shared_memory<uint32_t>())) return;
+    block.each_quad([&](int head, int col) { block.merge_ranges(head, col); });
   }
 };
-EXPORT_ATTENTION(decode, Decode)
+
+// Warps, tiles in a ring, and blocks on one of Hopper's SMs; choose.Heads.Cuts knows the last.
+EXPORT_KERNEL_16(decode_64, Decode, 64, 2, 4, 6, 4)
+EXPORT_KERNEL_16(decode_128, Decode, 128, 2, 4, 4, 4)
+EXPORT_KERNEL_16(decode_256, Decode, 256, 2, 4, 2, 3)
+EXPORT_KERNEL_16(decode_512, Decode, 512, 2, 2, 2, 3)
+EXPORT_KERNEL_16(decode8_64, Decode, 64, 1, 4, 8, 4)
+EXPORT_KERNEL_16(decode8_128, Decode, 128, 1, 4, 4, 4)
+EXPORT_KERNEL_16(decode8_256, Decode, 256, 1, 4, 2, 3)
+EXPORT_KERNEL_16(decode8_512, Decode, 512, 1, 2, 2, 3)

@@ -159,6 +159,10 @@ func (g *gpu) attend(o op.Attend) {
 			rope.Cache.Pages, rope.Cache.DType = g.pools[o.Group], g.plan.DType
 		}
 		attention.Cache = rope.Cache
+		if work.prefill.Len == 0 {
+			g.queue.RoPEAndDecode(rope, attention, work.decode)
+			return
+		}
 		g.queue.RoPE(rows, rope)
 		g.queue.Prefill(attention, work.prefill)
 		g.queue.Decode(attention, work.decode)
