@@ -37,7 +37,7 @@ func examples() []Message {
 				{ID: 1, Tokens: []int32{7}, Logprobs: []Logprob{logprob}, PromptLogprobs: []Logprob{logprob, {}}, CachedTokens: 16},
 				{ID: 2, Finish: FinishError, Error: "not finite"},
 			},
-			Counters: Counters{1, 2, 3, 4, 5, 6, 7, 8, 9},
+			Counters: Counters{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11},
 		},
 	}
 }
