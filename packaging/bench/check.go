@@ -167,7 +167,7 @@ func (b *bench) checkAgainstCPU(ctx context.Context, t *task) error {
 	}
 	b.cores.Lock()
 	defer b.cores.Unlock()
-	options.Device, options.GPUs, options.MaxNumSeqs, options.KVCacheMemory = "cpu", nil, 1, 256<<20
+	options.Device, options.GPUs, options.CPUMoE, options.MaxNumSeqs, options.KVCacheMemory = "cpu", nil, 0, 1, 256<<20
 	if model, err = d.Load(ctx, client.LoadRequest{Model: path, Name: "judge", Options: options}); err != nil {
 		return fmt.Errorf("its judge on the CPU: %w", err)
 	}

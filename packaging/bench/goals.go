@@ -17,7 +17,7 @@ var (
 type limit func(r *report, p probe) float64
 
 func peakBandwidth(r *report, p probe) float64 {
-	if p.subject.cpu {
+	if p.subject.readsRAM() {
 		return r.figure(hostBandwidth).Median
 	}
 	return r.figure(cardBandwidth).Median

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json/v2"
 	"fmt"
+	"math"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -25,6 +26,9 @@ func (b *bench) loadOptions(s subject, jobs []job) client.LoadOptions {
 	}
 	if s.onDisk {
 		o.LoadFormat = ""
+	}
+	if s.expertsInRAM {
+		o.CPUMoE = math.MaxInt32
 	}
 	for _, j := range jobs {
 		o.MaxModelLen = max(o.MaxModelLen, j.prompt+j.output+2*answerTokens)
@@ -71,6 +75,9 @@ func (b *bench) measureLlmd(ctx context.Context, t *task) error {
 	}
 	cost := t.cost
 	cost.WeightBytes, cost.CacheBytes = float64(model.Plan.WeightBytesPerToken), over(float64(model.Plan.CacheBytes), float64(model.Plan.CacheTokens))
+	if t.subject.expertsInRAM {
+		cost.WeightBytes = float64(model.Plan.RAMWeightBytesPerToken)
+	}
 	checked := map[exercise]float64{}
 	return b.eachJob(ctx, t, func(j job) (map[string]figure, error) {
 		if _, done := checked[j.exercise()]; !done {

@@ -190,7 +190,8 @@ func expertRows() (rows []row) {
 			versus(byShape, "Decode, one stream", s, c[2], decode, readingWeights, timesPeer(1.3)),
 			versus(byShape, "Prefill of 4,096 tokens", s, c[2], prefill, nil, timesPeer(2)))
 	}
-	return rows
+	inRAM := subject{shape: "gpt-oss-20b", format: "stored", expertsInRAM: true}
+	return append(rows, row{table: byShape, work: "Decode, one stream", ours: inRAM.probe(decode), limit: readingWeights, goals: []goal{ofLimit(60)}})
 }
 
 func hybridRows() []row {

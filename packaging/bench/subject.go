@@ -30,7 +30,12 @@ type subject struct {
 	cache string
 	// portable runs the kernels of an sm_80 card. onDisk reads real files, where random weights need none.
 	portable, cpu, onDisk bool
+	// expertsInRAM leaves all of them to the CPU, and the rest to the card.
+	expertsInRAM bool
 }
+
+// readsRAM reports whether the host's memory bounds the subject's decode.
+func (s subject) readsRAM() bool { return s.cpu || s.expertsInRAM }
 
 var ggufTypes = []string{"f16", "q8_0", "q4_0", "q4_k_m", "mxfp4_moe"}
 
@@ -46,6 +51,7 @@ func (s subject) parts() []string {
 	}
 	return slices.DeleteFunc([]string{
 		string(s.engine), only(s.cpu, "cpu"), s.shape, s.format, only(s.cache != "", "kv:"+s.cache), only(s.portable, "portable"), only(s.onDisk, "files"),
+		only(s.expertsInRAM, "cpu-moe"),
 	}, func(part string) bool { return part == "" })
 }
 

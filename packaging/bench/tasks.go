@@ -46,7 +46,7 @@ func (b *bench) tasks(rows []row) (tasks []*task) {
 		}
 	}
 	for _, r := range rows {
-		if r.limit != nil && r.ours.subject.cpu {
+		if r.limit != nil && r.ours.subject.readsRAM() {
 			add(hostBandwidth)
 		} else if r.limit != nil {
 			add(cardBandwidth, cardHalves, cardBytes)
