@@ -10,7 +10,7 @@ import (
 	"github.com/llmd/llmd/quant"
 )
 
-// binder fills a struct's tagged fields from a source. The tags are:
+// binder fills a struct's tagged fields from a source, and those of the structs that it embeds. The tags are:
 //
 //	weight  the module's name; braces list modules to stack; on a struct or a slice, the prefix of its fields or numbered items
 //	shape   the names of the rows' and the columns' sizes, or of a norm's length, or of each dimension of a vector's tensor
@@ -33,6 +33,8 @@ type binder struct {
 	matrices   map[string]*op.Matrix
 	values     map[quant.DType]int64 // in matrices, by stored type
 	parameters int64
+	// idle holds the prefixes of tensors that a checkpoint may store, and the model does not use.
+	idle []string
 	// notes are sentences on how the weights will run.
 	notes map[string]bool
 }
@@ -65,6 +67,11 @@ func (b *binder) bindAt(weights any, prefix string) error {
 func (b *binder) fields(v reflect.Value, prefix string) error {
 	for i := range v.NumField() {
 		field, tag := v.Field(i), v.Type().Field(i).Tag
+		if v.Type().Field(i).Anonymous {
+			if err := b.fields(field, prefix); err != nil {
+				return err
+			}
+		}
 		if attention := tag.Get("scales"); attention != "" {
 			if err := b.cacheScales(field.Addr().Interface().(*op.Attention), prefix+attention); err != nil {
 				return err
@@ -125,7 +132,8 @@ func (b *binder) matrix(name string, tag reflect.StructTag) (*op.Matrix, error) 
 	if tag.Get("lookup") != "" {
 		read = b.source.Table
 	}
-	for i, module := range expand(name) {
+	modules := expand(name)
+	for i, module := range modules {
 		rows := int(b.sizes[expand(rowSizes)[i]])
 		part, err := read(module, rows, m.Cols)
 		if err == nil && m.Bias != nil {
@@ -135,8 +143,10 @@ func (b *binder) matrix(name string, tag reflect.StructTag) (*op.Matrix, error) 
 			return nil, err
 		}
 		m.Rows, m.Parts = m.Rows+rows, append(m.Parts, part)
-		b.values[part.Layout().Code] += int64(rows * m.Cols)
-		b.parameters += int64(rows * m.Cols)
+		if slices.Index(modules, module) == i {
+			b.values[part.Layout().Code] += int64(rows * m.Cols)
+			b.parameters += int64(rows * m.Cols)
+		}
 	}
 	b.matrices[name] = m
 	return m, nil

@@ -42,11 +42,14 @@ type config struct {
 	ropeKeys
 	deltaKeys
 	expertKeys
+	gemmaKeys
 
 	path   string
 	family family
 	format quant.Format
 	rope   rope
+	// localRoPE is for the layers with a window, in a family that gives them their own.
+	localRoPE rope
 	// consolidated is set for a params.json.
 	consolidated bool
 }
@@ -94,8 +97,18 @@ func readConfig(path string) (*config, error) {
 	if err := cmp.Or(c.refuseUnimplemented(keys), c.resolveSizes()); err != nil {
 		return nil, err
 	}
-	c.rope, err = c.resolveRoPE()
-	return c, err
+	return c, c.resolve()
+}
+
+func (c *config) resolve() error {
+	if c.family.resolve != nil {
+		return c.family.resolve(c)
+	}
+	settings, err := c.chosenRoPEKeys()
+	if err == nil {
+		c.rope, err = c.ropeOf(settings, c.Theta, *c.HeadDim)
+	}
+	return err
 }
 
 // neutral lists the keys that change the arithmetic in some variant of these
@@ -142,6 +155,7 @@ func (c *config) refuseUnimplemented(keys map[string]any) error {
 	if c.family.hasExperts() {
 		maps.Copy(neutral, neutralAmongExperts)
 	}
+	maps.Copy(neutral, c.family.neutral)
 	for _, key := range slices.Sorted(maps.Keys(neutral)) {
 		if value := keys[key]; value != nil && !slices.Contains(neutral[key], value) && !slices.Contains(c.family.implements, key) {
 			text, _ := json.Marshal(value)

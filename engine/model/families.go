@@ -20,12 +20,19 @@ type family struct {
 	defaults func() *config
 	// implements lists the keys of [neutral] that the family heeds.
 	implements []string
+	// neutral replaces entries of [neutral], or adds to them.
+	neutral map[string][]any
+	// resolve, if set, checks the family's own keys and reads its RoPE, in place of the usual way.
+	resolve func(*config) error
 	// ropeNames holds the family's own names for kinds of RoPE.
 	ropeNames map[string]string
 	build     func(*config, *binder) (network, error)
 }
 
-var families = []family{llamaFamily, mistralFamily, qwen2Family, qwen3Family, phi3Family, mixtralFamily, qwen3MoEFamily, gptOSSFamily, qwen35Family, qwen35MoEFamily}
+var families = []family{
+	llamaFamily, mistralFamily, qwen2Family, qwen3Family, phi3Family, mixtralFamily, qwen3MoEFamily, gptOSSFamily, qwen35Family, qwen35MoEFamily,
+	gemma3Family, gemma4Family, gemma4UnifiedFamily,
+}
 
 func (f family) isNamed(modelType string, classes []string) bool {
 	generates := slices.ContainsFunc(classes, func(class string) bool { return slices.Contains(f.classes, class) })

@@ -89,9 +89,7 @@ func ggufConfig(path string, file *quant.GGUF, metadata gguf.Metadata) (*config,
 	if err := cmp.Or(k.err, k.refuseTheRest(), c.resolveSizes()); err != nil {
 		return nil, err
 	}
-	var err error
-	c.rope, err = c.resolveRoPE()
-	return c, err
+	return c, c.resolve()
 }
 
 // readRoPE spells the settings as config.json does.

@@ -71,7 +71,7 @@ func readParams(dir string) (*config, error) {
 		err = c.repeatWindows(p.Windows)
 	}
 	if err == nil {
-		c.rope, err = c.resolveRoPE()
+		err = c.resolve()
 	}
 	return c, err
 }

@@ -63,11 +63,15 @@ func gains(factors []float32) *op.Norm {
 	for i, factor := range factors {
 		scale[i] = factor * root
 	}
-	return &op.Norm{Scale: &op.Vector{Name: "gains", Len: len(scale), Parts: []quant.Matrix{scale}}, Eps: root * root}
+	return &op.Norm{Scale: constant("gains", scale...), Eps: root * root}
 }
 
 // constants is a vector that no checkpoint holds.
 type constants []float32
+
+func constant(name string, values ...float32) *op.Vector {
+	return &op.Vector{Name: name, Len: len(values), Parts: []quant.Matrix{constants(values)}}
+}
 
 func (c constants) Layout() quant.Layout    { return quant.Layout{Code: quant.F32} }
 func (c constants) Shape() (rows, cols int) { return 1, len(c) }

@@ -51,18 +51,23 @@ type rope struct {
 	Long  []float32 `json:"long_factor"`
 
 	headDim, positions float64
+	// moving is the share of a whole head's frequencies that proportional RoPE keeps.
+	moving float64
+	// stretched says that positions already allows for linear scaling.
+	stretched bool
 	// ggufFactors, if any, divide the frequencies. They are how a GGUF file states llama3 scaling.
 	ggufFactors []float32
 }
 
 // ropeSettings lists the keys that each kind takes beside commonRoPESettings.
 var ropeSettings = map[string][]string{
-	"default":  nil,
-	"linear":   nil,
-	"dynamic":  nil,
-	"llama3":   {"low_freq_factor", "high_freq_factor"},
-	"yarn":     {"attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
-	"longrope": {"attention_factor", "short_factor", "long_factor"},
+	"default":      nil,
+	"linear":       nil,
+	"dynamic":      nil,
+	"proportional": {partialKey},
+	"llama3":       {"low_freq_factor", "high_freq_factor"},
+	"yarn":         {"attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
+	"longrope":     {"attention_factor", "short_factor", "long_factor"},
 }
 
 // mropeKey shares the frequencies out between an image's axes. In text, all axes have the same position.
@@ -70,15 +75,12 @@ const mropeKey = "mrope_section"
 
 var commonRoPESettings = []string{"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
 
-func (c *config) resolveRoPE() (rope, error) {
-	settings, err := c.chosenRoPEKeys()
-	if err != nil {
-		return rope{}, err
-	}
-	r := rope{Theta: 10000, Partial: 1, Truncate: true, headDim: float64(*c.HeadDim), positions: float64(c.MaxPositions)}
+// ropeOf fills in and checks one set of settings. Theta, if any, serves where they have none.
+func (c *config) ropeOf(settings map[string]any, theta *float64, headDim count) (rope, error) {
+	r := rope{Theta: 10000, Partial: 1, Truncate: true, headDim: float64(headDim), positions: float64(c.MaxPositions)}
 	r.Original = r.positions
-	if c.Theta != nil {
-		r.Theta = *c.Theta
+	if theta != nil {
+		r.Theta = *theta
 	}
 	if c.Partial != nil {
 		r.Partial = *c.Partial
@@ -94,7 +96,7 @@ func (c *config) resolveRoPE() (rope, error) {
 	r.Kind = cmp.Or(c.family.ropeNames[r.Kind], r.Kind)
 	own, known := ropeSettings[r.Kind]
 	if !known {
-		return r, c.unsupported("asks for RoPE of type %.50q; llmd runs default, linear, dynamic, llama3, yarn and longrope", r.Kind)
+		return r, c.unsupported("asks for RoPE of type %.50q; llmd runs default, linear, dynamic, llama3, yarn, longrope and proportional", r.Kind)
 	}
 	if r.Partial == 1 || slices.Contains(c.family.implements, partialKey) {
 		own = append([]string{partialKey}, own...)
@@ -113,8 +115,13 @@ func (c *config) resolveRoPE() (rope, error) {
 	} else if r.Kind == "longrope" && settings["factor"] == nil {
 		r.Factor = max(r.positions/r.Original, 1)
 	}
+	if r.Kind == "proportional" {
+		r.Factor, r.moving, r.Partial = cmp.Or(r.Factor, 1), r.Partial, 1
+	}
 	pairs := int(r.turned()) / 2
 	switch {
+	case r.moving < 0 || r.moving > 1:
+		return r, c.invalid("%s is %g, and must be from 0 to 1", partialKey, r.moving)
 	case r.Partial > 1 || r.turned() < 4 || r.turned() != float64(2*pairs):
 		return r, c.invalid("%s is %g, and must leave an even number from 4 to %g of a head's values to turn", partialKey, r.Partial, r.headDim)
 	case r.Theta <= 1:
@@ -165,10 +172,10 @@ func (r rope) turned() float64 { return math.Floor(r.headDim * r.Partial) }
 // maxContext stretches max_position_embeddings as vLLM does.
 func (r rope) maxContext() int {
 	length := r.positions
-	switch r.Kind {
-	case "linear", "dynamic":
+	switch {
+	case r.Kind == "linear" && !r.stretched, r.Kind == "dynamic":
 		length *= r.Factor
-	case "yarn":
+	case r.Kind == "yarn":
 		length = max(length, r.Original*r.Factor)
 	}
 	return int(min(length, maxContext))
@@ -209,6 +216,9 @@ func (r rope) table(length int) *op.RoPE {
 		slowed := r.slowedShare(float64(i), f)
 		table.InvFreq[i] = float32(f * (1 - slowed + slowed/max(r.Factor, 1)))
 	}
+	if r.Kind == "proportional" {
+		clear(table.InvFreq[int(r.moving*r.headDim)/2:])
+	}
 	for i, divisor := range r.ggufFactors {
 		table.InvFreq[i] /= divisor
 	}
@@ -218,7 +228,7 @@ func (r rope) table(length int) *op.RoPE {
 // slowedShare says how far frequency f, the i-th, moves towards f/Factor.
 func (r rope) slowedShare(i, f float64) float64 {
 	switch r.Kind {
-	case "linear":
+	case "linear", "proportional":
 		return 1
 	case "llama3":
 		return 1 - ramp(r.Original*f/(2*math.Pi), r.LowFreq, r.HighFreq)

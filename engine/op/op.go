@@ -33,7 +33,7 @@ type Linear struct {
 
 // Attend takes rows of [queries | keys | values]. It normalises and rotates the
 // queries and keys, appends the keys and values to the layer's cache, and
-// returns causal attention over that cache.
+// returns causal attention over that cache. If it Borrows, it takes only queries.
 type Attend struct {
 	Out, QKV Value
 	Attention
@@ -41,9 +41,10 @@ type Attend struct {
 	Group, Layer int
 }
 
-// SwiGLU takes rows of [gate | up] and returns silu(gate) * up.
+// SwiGLU takes rows of [gate | up] and returns their activation.
 type SwiGLU struct {
 	Out, In Value
+	Gate    Gate
 }
 
 // Add adds Delta to the residual stream. No later op reads Residual, so Out
@@ -66,12 +67,29 @@ type Attention struct {
 	Window int
 	// QNorm and KNorm, where present, act on each head before RoPE.
 	QNorm, KNorm *Norm
-	RoPE         *RoPE
+	// NormValues gives each head of values a norm with KNorm's epsilon and no scale.
+	NormValues bool
+	// Borrows marks a layer that has no keys or values. It reads those of the latest layer with the same [State].
+	Borrows bool
+	RoPE    *RoPE
 	// Sinks, where present, holds a score for each query head that joins its softmax unscaled, and has no value.
 	Sinks *Vector
 	// KeyScales and ValueScales hold the checkpoint's scale for each KV head of an
 	// fp8_e4m3 cache, or are nil. Any other cache ignores them.
 	KeyScales, ValueScales []float32
+}
+
+// Vectors returns the weights that the layer has.
+func (a Attention) Vectors() (vectors []*Vector) {
+	if a.Sinks != nil {
+		vectors = append(vectors, a.Sinks)
+	}
+	for _, norm := range []*Norm{a.QNorm, a.KNorm} {
+		if norm != nil {
+			vectors = append(vectors, norm.Scale)
+		}
+	}
+	return vectors
 }
 
 // RoPE rotates element i of a head with element i+len(InvFreq), by the float32

@@ -24,7 +24,16 @@ type State struct {
 // alike, so a stage may have no layer in one.
 type Group struct {
 	State
+	// Layers leaves out those that borrow.
 	Layers int
+}
+
+// place returns a layer's place in the group's cache.
+func (g *Group) place(a Attention) int {
+	if !a.Borrows {
+		g.Layers++
+	}
+	return g.Layers - 1
 }
 
 // Program is a recorded forward pass. Its last op writes the logits, or is a [Send].
@@ -37,6 +46,16 @@ type Program struct {
 
 // Logits returns the program's result, whose width is the vocabulary, or 0 after a [Send].
 func (p *Program) Logits() Value { return p.Ops[len(p.Ops)-1].Writes() }
+
+// Reader returns the first op that reads a value, or nil.
+func (p *Program) Reader(v Value) Op {
+	for _, o := range p.Ops[v.ID+1:] {
+		if slices.Contains(o.Reads(), v) {
+			return o
+		}
+	}
+	return nil
+}
 
 // Embed records an [Embed].
 func (p *Program) Embed(table *Matrix) Value {
@@ -61,14 +80,16 @@ func (p *Program) Attend(qkv Value, a Attention) Value {
 		group = len(p.Groups)
 		p.Groups = append(p.Groups, Group{State: state})
 	}
-	layer := p.Groups[group].Layers
-	p.Groups[group].Layers++
+	layer := p.Groups[group].place(a)
 	return p.record(Attend{Out: p.next(a.Heads*a.HeadDim, false), QKV: qkv, Attention: a, Group: group, Layer: layer})
 }
 
-// SwiGLU records a [SwiGLU].
-func (p *Program) SwiGLU(gateUp Value) Value {
-	return p.record(SwiGLU{Out: p.next(gateUp.Width/2, gateUp.Sampled), In: gateUp})
+// SwiGLU records a [SwiGLU] with the usual gate.
+func (p *Program) SwiGLU(gateUp Value) Value { return p.Gated(gateUp, SiLU) }
+
+// Gated records a [SwiGLU].
+func (p *Program) Gated(gateUp Value, gate Gate) Value {
+	return p.record(SwiGLU{Out: p.next(gateUp.Width/2, gateUp.Sampled), In: gateUp, Gate: gate})
 }
 
 // Add records an [Add].

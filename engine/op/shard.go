@@ -8,11 +8,15 @@ import (
 )
 
 // Layers returns the number of layers, which is the most stages that a pipeline may have.
-func (p *Program) Layers() (layers int) {
-	for _, g := range p.Groups {
-		layers += g.Layers
-	}
-	return layers + p.Recurrent.Layers
+func (p *Program) Layers() int { return len(p.layerStarts()) }
+
+// Entangled reports whether more than the residual stream passes between layers, which rules out a pipeline.
+func (p *Program) Entangled() bool {
+	return slices.ContainsFunc(p.Ops, func(o Op) bool {
+		_, gates := o.(GateColumns)
+		attend, _ := o.(Attend)
+		return gates || attend.Borrows
+	})
 }
 
 // MostRanks returns how many ranks can share each layer: each needs a query head, a row
@@ -62,19 +66,25 @@ func (p *Program) Shard(width int, layers []int, rank int) *Program {
 	return s.part
 }
 
-// stageOps returns a stage's range of ops. A layer starts after the last sum before its
-// attention, where only the residual stream is alive.
-func (p *Program) stageOps(layers []int, stage int) (from, to int) {
-	var starts []int
-	afterSum, first := 0, 0
+// layerStarts returns each layer's first op, which follows the last sum before its attention.
+func (p *Program) layerStarts() (starts []int) {
+	afterSum := 0
 	for i, o := range p.Ops {
 		switch o.(type) {
-		case Add:
-			afterSum = i + 1
+		case Add, AddNormed:
+			if starts != nil { // the first layer takes all that comes before it
+				afterSum = i + 1
+			}
 		case Attend, DeltaRule:
 			starts = append(starts, afterSum)
 		}
 	}
+	return starts
+}
+
+// stageOps returns a stage's range of ops.
+func (p *Program) stageOps(layers []int, stage int) (from, to int) {
+	starts, first := p.layerStarts(), 0
 	for _, count := range layers[:stage] {
 		first += count
 	}
@@ -109,7 +119,7 @@ func (s *sharder) shard(o Op) Value {
 		return s.attend(o)
 	case SwiGLU:
 		s.spread[o.Out.ID] = s.inner(o)
-		return s.part.SwiGLU(s.values[o.In.ID])
+		return s.part.Gated(s.values[o.In.ID], o.Gate)
 	case DeltaRule:
 		return s.deltaRule(o)
 	case SigmoidGate:
@@ -118,6 +128,12 @@ func (s *sharder) shard(o Op) Value {
 		return s.experts(o)
 	case Add:
 		return s.part.Add(s.gathered(o.Residual), s.gathered(o.Delta))
+	case AddNormed:
+		return s.part.AddNormed(s.gathered(o.Residual), s.gathered(o.Delta), o.Norm, o.Gain)
+	case Scale:
+		return s.part.Scale(s.gathered(o.In), o.By, o.Cap)
+	case GateColumns:
+		return s.part.GateColumns(s.gathered(o.Gates), s.gathered(o.Ups), o.First, o.Gate)
 	case SampledRows:
 		return s.part.SampledRows(s.gathered(o.In))
 	}
@@ -140,16 +156,6 @@ func (s *sharder) summed(v Value) Value {
 	return s.part.record(AllReduce{Out: s.part.next(v.Width, v.Sampled), In: v})
 }
 
-// reader returns the first op that reads a value, or nil.
-func (s *sharder) reader(v Value) Op {
-	for _, o := range s.whole.Ops[v.ID+1:] {
-		if slices.Contains(o.Reads(), v) {
-			return o
-		}
-	}
-	return nil
-}
-
 func (s *sharder) linear(o Linear) Value {
 	m, inputs := o.Weight, s.spread[o.In.ID]
 	if m.Cut == CutColumns && inputs != nil && m.cutsAt(inputs) {
@@ -157,11 +163,14 @@ func (s *sharder) linear(o Linear) Value {
 	}
 	// Columns that cannot be cut are all read, and the rows are cut instead.
 	in := s.gathered(o.In)
-	switch next := s.reader(o.Out).(type) {
+	if m.Cut == CutNever {
+		return s.part.Linear(in, m)
+	}
+	switch next := s.whole.Reader(o.Out).(type) {
 	case Attend:
 		queries := queryHeads(next.Attention, s.width).of(s.rank).times(next.HeadDim)
 		keys := kvHeadsOf(next.KVHeads, s.width, s.rank).times(next.HeadDim)
-		return s.part.Linear(in, m.rows(queries, keys, keys))
+		return s.part.Linear(in, m.rows([]span{queries, keys, keys}[:len(m.Parts)]...))
 	case DeltaRule:
 		return s.part.Linear(in, s.deltaInputs(m, next))
 	case SigmoidGate:
@@ -186,7 +195,7 @@ func (s *sharder) table(m *Matrix) (*Matrix, shares) {
 // inner cuts an MLP where the product after it can be cut, if that leaves something for every rank.
 func (s *sharder) inner(o SwiGLU) shares {
 	unit := 1
-	if down, ok := s.reader(o.Out).(Linear); ok {
+	if down, ok := s.whole.Reader(o.Out).(Linear); ok {
 		if u := down.Weight.columnUnit(); u > 0 && o.Out.Width >= u*s.width {
 			unit = u
 		}
@@ -206,10 +215,8 @@ func (s *sharder) attend(o Attend) Value {
 		sinks := quant.Cut(o.Sinks.Parts[0], quant.Slice{Rows: 1, Col: own.first, Cols: own.count})
 		o.Sinks = &Vector{Name: o.Sinks.Name, Len: own.count, Parts: []quant.Matrix{sinks}}
 	}
-	group := &s.part.Groups[o.Group]
-	o.Heads, o.KVHeads, o.Layer = heads.of(s.rank).count, kv.count, group.Layers
+	o.Heads, o.KVHeads, o.Layer = heads.of(s.rank).count, kv.count, s.part.Groups[o.Group].place(o.Attention)
 	o.QKV, o.Out = s.values[o.QKV.ID], s.part.next(o.Heads*o.HeadDim, false)
-	group.Layers++
 	return s.part.record(o)
 }
 

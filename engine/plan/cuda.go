@@ -201,15 +201,21 @@ func cudaStagingBytes(program *op.Program, limits Limits) (bytes int64) {
 }
 
 // CUDAIsFloat reports whether a value has a buffer of its own in fp32: the residual stream,
-// the logits, and products that are gathered into either. All else is 16 bits.
+// the logits, products that are gathered into either, and all that a norm reads. The rest is 16 bits.
 func CUDAIsFloat(program *op.Program, v op.Value) bool {
 	switch program.Ops[v.ID].(type) {
-	case op.Embed, op.Receive:
+	case op.Embed, op.Receive, op.AddNormed:
 		return true
 	case op.Linear:
 		if _, gathered := gatherOf(program, v); gathered {
 			return true
 		}
+	}
+	switch reader := program.Reader(v).(type) {
+	case op.AddNormed, op.Scale, op.RMSNorm:
+		return true
+	case op.AllReduce:
+		return CUDAIsFloat(program, reader.Out)
 	}
 	return v == program.Logits()
 }
@@ -243,6 +249,10 @@ func cudaCanRun(o op.Op) error {
 	case op.SwiGLU:
 		if o.Out.Width%8 != 0 {
 			return fmt.Errorf("the MLP has %d inner columns, and the CUDA kernels need a multiple of 8; use --device cpu", o.Out.Width)
+		}
+	case op.AddNormed:
+		if width := o.Norm.Scale.Len; width%8 != 0 || width > choose.MaxNormedWidth {
+			return fmt.Errorf("%s has %d values, and the CUDA kernels need a multiple of 8 up to %d; use --device cpu", o.Norm.Scale.Name, width, choose.MaxNormedWidth)
 		}
 	case op.DeltaRule:
 		return cudaCanRunDelta(o)

@@ -20,7 +20,7 @@ type Image struct {
 	banks    map[*op.Matrix]PlacedBank
 	parts    []part
 	orders   []order
-	// lookedUp is the size of an embedding table that no product reads.
+	// lookedUp is the size of the embedding tables that no product reads.
 	lookedUp int64
 	// unchosen is the size of the experts that one token does not go through.
 	unchosen int64
@@ -53,40 +53,34 @@ type order struct {
 // PlaceWeights lays out the weights in the order of their first use, each aligned to 256 bytes.
 func PlaceWeights(program *op.Program, dtype quant.DType, packing Packing) *Image {
 	image := &Image{packing: packing, matrices: map[*op.Matrix][]PlacedPart{}, vectors: map[*op.Vector]int64{}, banks: map[*op.Matrix]PlacedBank{}}
-	var table *op.Matrix
+	tables := map[*op.Matrix]int64{}
 	for _, o := range program.Ops {
 		switch o := o.(type) {
 		case op.Embed:
 			image.placeMatrix(o.Table, dtype)
-			table, image.lookedUp = o.Table, quant.Layout{Code: dtype}.Bytes(o.Table.Rows, o.Table.Cols)
-			if l := image.Parts(table)[0].Layout; !l.Code.Dense() {
-				image.lookedUp = packing.Bytes(l, table.Rows, table.Cols)
+			tables[o.Table] = quant.Layout{Code: dtype}.Bytes(o.Table.Rows, o.Table.Cols)
+			if l := image.Parts(o.Table)[0].Layout; !l.Code.Dense() {
+				tables[o.Table] = packing.Bytes(l, o.Table.Rows, o.Table.Cols)
 			}
 		case op.Linear:
 			image.placeMatrix(o.Weight, dtype)
-			if o.Weight == table {
-				image.lookedUp = 0
-			}
+			delete(tables, o.Weight)
 		case op.RMSNorm:
 			image.placeVector(o.Norm.Scale)
 		case op.DeltaRule:
-			for _, v := range o.Vectors() {
-				image.placeVector(v)
-			}
+			image.placeVectors(o.Vectors()...)
+		case op.AddNormed:
+			image.placeVectors(o.Norm.Scale, o.Gain)
 		case op.Experts:
 			if !o.InRAM {
 				image.placeMixture(o.Mixture, dtype)
 			}
 		case op.Attend:
-			if o.Sinks != nil {
-				image.placeVector(o.Sinks)
-			}
-			for _, norm := range []*op.Norm{o.QNorm, o.KNorm} {
-				if norm != nil {
-					image.placeVector(norm.Scale)
-				}
-			}
+			image.placeVectors(o.Vectors()...)
 		}
+	}
+	for _, bytes := range tables {
+		image.lookedUp += bytes
 	}
 	return image
 }
@@ -140,6 +134,15 @@ func (im *Image) placeOrder(inputs []int32) int64 {
 	im.orders = append(im.orders, order{offset, inputs})
 	im.Bytes += aligned(4 * int64(len(inputs)))
 	return offset
+}
+
+// placeVectors passes over those that are nil.
+func (im *Image) placeVectors(vectors ...*op.Vector) {
+	for _, v := range vectors {
+		if v != nil {
+			im.placeVector(v)
+		}
+	}
 }
 
 func (im *Image) placeVector(v *op.Vector) {

@@ -37,7 +37,7 @@ func quantised(program *op.Program, scheme quant.Scheme) *op.Program {
 			program.Ops[i] = experts
 		}
 		linear, ok := o.(op.Linear)
-		if !ok || scheme == "" || linear.Out == program.Logits() {
+		if !ok || scheme == "" || linear.Out.Sampled {
 			continue
 		}
 		m := *linear.Weight // the model's own serves other programs

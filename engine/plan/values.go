@@ -20,12 +20,18 @@ type Values struct {
 
 // PlaceValues lets values share memory when their lives do not overlap. A value
 // outlives its last reader by one op, so that a back end may fuse two neighbours.
+// The inputs of an AddNormed also outlive the norm, the product and the activation after it.
 func PlaceValues(program *op.Program, bytes func(op.Value) int64) Values {
 	owner := make([]int, len(program.Ops)) // the value whose buffer each value uses
 	lastUse := make([]int, len(program.Ops))
 	for i, o := range program.Ops {
 		owner[i] = i
+		until := i
 		switch o := o.(type) {
+		case op.AddNormed:
+			until += 2
+		case op.Scale:
+			owner[i] = owner[o.In.ID]
 		case op.Add:
 			owner[i] = owner[o.Residual.ID]
 		case op.AllReduce:
@@ -33,7 +39,7 @@ func PlaceValues(program *op.Program, bytes func(op.Value) int64) Values {
 		}
 		lastUse[owner[i]] = i
 		for _, v := range o.Reads() {
-			lastUse[owner[v.ID]] = i
+			lastUse[owner[v.ID]] = max(lastUse[owner[v.ID]], until)
 		}
 	}
 

@@ -26,8 +26,9 @@ struct Narrow : Block<256> {
 };
 EXPORT_KERNEL(narrow_share, Narrow)
 
-// AddSum adds the ranks' sum to the residual stream.
-struct AddSum : Block<256> {
+// WidenSum stores the ranks' sum in fp32, or adds it to the residual stream.
+template <bool kAdd>
+struct WidenSum : Block<256> {
   struct Args {
     float* out;
     const Half* in;
@@ -44,11 +45,12 @@ struct AddSum : Block<256> {
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
       float4& out = as<float4>(a.out + at + i);
-      out = plus(out, {v[i], v[i + 1], v[i + 2], v[i + 3]});
+      out = plus(kAdd ? out : float4{}, {v[i], v[i + 1], v[i + 2], v[i + 3]});
     }
   }
 };
-EXPORT_KERNEL(add_sum, AddSum)
+EXPORT_KERNEL(add_sum, WidenSum<true>)
+EXPORT_KERNEL(widen_sum, WidenSum<false>)
 
 // Join puts gathered pieces side by side. A block takes a run of one row of one piece.
 template <class Value, bool kAdd>

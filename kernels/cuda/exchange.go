@@ -8,6 +8,9 @@ func (q *Queue) NarrowShare(out, in Ptr, count int) { q.eachValue("narrow_share"
 // AddSum adds count bf16 values to fp32 ones.
 func (q *Queue) AddSum(out, in Ptr, count int) { q.eachValue("add_sum", out, in, count) }
 
+// WidenSum writes count bf16 values in fp32.
+func (q *Queue) WidenSum(out, in Ptr, count int) { q.eachValue("widen_sum", out, in, count) }
+
 func (q *Queue) eachValue(name string, out, in Ptr, count int) {
 	type args struct {
 		out, in Ptr

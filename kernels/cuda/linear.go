@@ -31,6 +31,8 @@ type Linear struct {
 	Y, X Ptr
 	// Norm, unless its Scale is zero, is applied to X, which is then fp32.
 	Norm Norm
+	// Sum, unless its Out is zero, is what makes X, which then has a Norm.
+	Sum AddNormed
 	// W is stacked from these parts.
 	W []Weights
 	// Bias is fp32, or zero.
@@ -98,6 +100,9 @@ type product struct {
 
 // Linear launches l, each part with the kernels that suit its shape.
 func (q *Queue) Linear(l Linear) {
+	if l.Sum.Out != 0 {
+		l = q.sumFor(l)
+	}
 	if l.Output == ToSwiGLU && !q.fusesSwiGLU(l) {
 		out, n := l.Y, 0
 		for _, w := range l.W {

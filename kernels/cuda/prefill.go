@@ -30,7 +30,7 @@ func (q *Queue) Prefill(a Attention, work WorkList) {
 	}
 	args := prefillArgs{
 		cache: q.cacheArgs(a.Cache), out: a.Out, queries: a.QKV, work: work.At, shares: a.Shares, arrivals: a.Arrivals, sinks: a.Sinks,
-		heads: int32(h.Query), group: int32(h.Query / h.KV), queryStride: int32((h.Query + 2*h.KV) * h.Dim), window: int32(h.Window),
+		heads: int32(h.Query), group: int32(h.Query / h.KV), queryStride: int32(a.stride()), window: int32(h.Window),
 		items: int32(work.Len * h.KV), scaleLog2: a.Scale * math.Log2E,
 		groupInverse: inverse(h.Query / h.KV), kvInverse: inverse(h.KV),
 	}

@@ -85,7 +85,7 @@ INLINE void narrow_as(dtype type, char *out, int stride, float *out_scale, const
 
 // Returns head number `head` of a row of [queries | keys | values].
 INLINE const float *head_at(const attend_op *a, int64_t row, int head) {
-  return a->qkv + (row * (a->heads + 2 * a->kv_heads) + head) * a->dim;
+  return a->qkv + (row * (a->heads + (a->borrows ? 0 : 2 * a->kv_heads)) + head) * a->dim;
 }
 
 // Copies a query or a key, normalised and rotated.
@@ -110,14 +110,20 @@ static void prepare_head(float *out, const attend_op *a, int64_t row, int head, 
 static void append_run(const op *o, const run *r, int kv_head) {
   const attend_op *a = &o->as.attend;
   int64_t size = size_of(a->cache_type);
+  if (a->borrows) return;
   for (int row = r->row; row < r->row + r->tokens; row++) {
-    float key[MAX_HEAD_DIM];
+    float key[MAX_HEAD_DIM], normed[MAX_HEAD_DIM];
+    const float *value = head_at(a, row, a->heads + a->kv_heads + kv_head);
+    if (a->norm_values) {
+      float inverse = inverse_rms(value, a->dim, a->k_norm.eps);
+      for (int i = 0; i < a->dim; i++) normed[i] = value[i] * inverse;
+      value = normed;
+    }
     prepare_head(key, a, row, a->heads + kv_head, a->k_norm);
     int position = o->batch->positions[row], within = position % PAGE;
     char *page = page_at(a, r->slot, kv_head, position);
     float *scale = scales_of(a, page) + within;
-    FOR_CACHE_TYPE(a->cache_type, narrow_as, page + within * a->dim * size, 1, scale,
-                   head_at(a, row, a->heads + a->kv_heads + kv_head), a->dim,
+    FOR_CACHE_TYPE(a->cache_type, narrow_as, page + within * a->dim * size, 1, scale, value, a->dim,
                    a->value_scales ? a->value_scales + kv_head : NULL);
     FOR_CACHE_TYPE(a->cache_type, narrow_as, page + half_page_bytes(a) + within * size, PAGE, scale + PAGE, key, a->dim,
                    a->key_scales ? a->key_scales + kv_head : NULL);
@@ -126,7 +132,7 @@ static void append_run(const op *o, const run *r, int kv_head) {
 
 // Where every sequence has one token, the task that reads its key also writes it.
 static int count_append(const op *o, int threads) {
-  return o->batch->lone_tokens ? 0 : o->batch->run_count * o->as.attend.kv_heads;
+  return o->batch->lone_tokens || o->as.attend.borrows ? 0 : o->batch->run_count * o->as.attend.kv_heads;
 }
 
 static void run_append(const op *o, int task, worker *self) {

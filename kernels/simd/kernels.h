@@ -6,6 +6,7 @@
 #include "lookup.h"
 #include "packed.h"
 #include "read.h"
+#include "residual.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -21,5 +22,6 @@ kernel KERNELS[OP_KINDS] = {
     [LOOKUP] = {count_rowwise, run_lookup},   [SPLIT] = {count_none},
     [ROUTE] = {count_rowwise, run_route},     [SORT] = {count_sort, run_sort},
     [SCATTER] = {count_rowwise, run_scatter}, [GROUPED] = {count_grouped, run_grouped},
-    [COMBINE] = {count_rowwise, run_combine},
+    [COMBINE] = {count_rowwise, run_combine}, [ADD_NORMED] = {count_rowwise, run_add_normed},
+    [SCALE] = {count_rowwise, run_scale},     [GATE_COLUMNS] = {count_rowwise, run_gate_columns},
 };

@@ -36,9 +36,6 @@ func (p *Program) norm(out, in Rows, norm Norm, fused bool) {
 	record(p, C.NORM, out.Sampled, args)
 }
 
-// SwiGLU takes rows of [gate | up] and writes silu(gate) * up.
-func (p *Program) SwiGLU(out, in Rows) { p.Gate(out, in, Gate{}) }
-
 // Gate is an op.Gate. The zero value is SiLU.
 type Gate struct{ Slope, Cubic, Limit, Shift float32 }
 
@@ -113,6 +110,10 @@ type Attend struct {
 	// Window is the number of positions that a query sees; zero sees them all.
 	Window       int
 	QNorm, KNorm Norm
+	// NormValues gives values the norm of keys, without its scale.
+	NormValues bool
+	// Borrows says that QKV has only queries, and that an earlier op has written the cache.
+	Borrows bool
 	// Sinks, if set, has a score for each head that joins its softmax, and has no value.
 	Sinks []float32
 	// Angles comes from [Program.Angles]. With no data, nothing is rotated.
@@ -127,9 +128,13 @@ func (p *Program) Attend(a Attend) {
 	if a.HeadDim > C.MAX_HEAD_DIM {
 		panic(fmt.Sprintf("simd: a head of %d is larger than %d", a.HeadDim, C.MAX_HEAD_DIM))
 	}
+	heads := a.Heads + 2*a.KVHeads
+	if a.Borrows {
+		heads = a.Heads
+	}
 	args := C.attend_op{
-		out: p.rows(a.Out, a.Heads*a.HeadDim), qkv: p.rows(a.QKV, (a.Heads+2*a.KVHeads)*a.HeadDim),
-		q_norm: a.QNorm.c(a.HeadDim), k_norm: a.KNorm.c(a.HeadDim), sinks: optional(a.Sinks, a.Heads),
+		out: p.rows(a.Out, a.Heads*a.HeadDim), qkv: p.rows(a.QKV, heads*a.HeadDim), borrows: C.bool(a.Borrows),
+		q_norm: a.QNorm.c(a.HeadDim), k_norm: a.KNorm.c(a.HeadDim), norm_values: C.bool(a.NormValues), sinks: optional(a.Sinks, a.Heads),
 		heads: C.int(a.Heads), kv_heads: C.int(a.KVHeads), dim: C.int(a.HeadDim), window: C.int(min(a.Window, 1<<30)), scale: C.float(a.Scale),
 		cache:      atLeast[C.char](a.Cache.Data, a.Cache.Pages*a.KVHeads*PageBytes(a.HeadDim, a.Cache.DType)),
 		cache_type: dtype(a.Cache.DType), pages: C.int64_t(a.Cache.Pages),

@@ -171,6 +171,8 @@ typedef struct {
   const float *qkv;
   const float *angles; // NULL: no rotation
   norm q_norm, k_norm;
+  bool norm_values;   // without a scale, and with the epsilon of k_norm
+  bool borrows;       // qkv has only queries, and an earlier op has written the cache
   const float *sinks; // if set, a score for each head that has no value
   int heads, kv_heads, dim, window;
   float scale;
@@ -210,6 +212,27 @@ typedef struct {
   const float *in, *by;
   int width;
 } sigmoid_gate_op;
+
+typedef struct {
+  float *out;
+  const float *residual, *delta;
+  const float *gain; // NULL: 1
+  norm norm;
+  int width, run; // the norm acts on each run of a row
+} add_normed_op;
+
+typedef struct {
+  float *values;
+  int width;
+  float by, cap; // cap may be 0
+} scale_op;
+
+typedef struct {
+  float *out;
+  const float *gates, *ups;
+  int width, ups_width;
+  gate gate;
+} gate_columns_op;
 
 // An expert that a row goes through. Its place is a row of the sorted activations.
 typedef struct {
@@ -273,6 +296,9 @@ typedef enum {
   READ,
   DELTA,
   SIGMOID_GATE,
+  ADD_NORMED,
+  SCALE,
+  GATE_COLUMNS,
   OP_KINDS
 } op_kind;
 
@@ -300,6 +326,9 @@ typedef struct op {
     read_op read;
     delta_op delta;
     sigmoid_gate_op sigmoid_gate;
+    add_normed_op add_normed;
+    scale_op scale;
+    gate_columns_op gate_columns;
   } as;
 } op;
 

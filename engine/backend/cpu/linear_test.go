@@ -84,7 +84,7 @@ func TestRowwiseOps(t *testing.T) {
 
 			p, batch := r.program(r.crowd, s.tokens, 1), oneSpan(0, s.tokens)
 			p.RMSNorm(normed, in, norm)
-			p.SwiGLU(gated, r.rows(gateUp, 2*s.cols))
+			p.Gate(gated, r.rows(gateUp, 2*s.cols), simd.Gate{})
 			p.Add(sum, in)
 			p.Gather(gathered, in)
 			batch.Queries = []simd.Query{{Row: s.tokens - 1}}

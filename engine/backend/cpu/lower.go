@@ -61,9 +61,15 @@ func (l *lowering) lower() error {
 		case op.SigmoidGate:
 			l.program.SigmoidGate(l.rows(o.Out), l.rows(o.In), l.rows(o.By))
 		case op.SwiGLU:
-			l.program.SwiGLU(l.rows(o.Out), l.rows(o.In))
+			l.program.Gate(l.rows(o.Out), l.rows(o.In), simd.Gate(o.Gate))
 		case op.Add:
 			l.program.Add(l.rows(o.Out), l.rows(o.Delta))
+		case op.AddNormed:
+			l.program.AddNormed(l.rows(o.Out), l.rows(o.Residual), l.rows(o.Delta), l.weights.norm(&o.Norm), l.weights.vector(o.Gain))
+		case op.Scale:
+			l.program.Scale(l.rows(o.Out), o.By, o.Cap)
+		case op.GateColumns:
+			l.program.GateColumns(l.rows(o.Out), l.rows(o.Gates), l.rows(o.Ups), o.First, simd.Gate(o.Gate))
 		case op.SampledRows:
 			l.program.Gather(l.rows(o.Out), l.rows(o.In))
 		case op.AllReduce:
@@ -107,7 +113,7 @@ func (l *lowering) linear(o op.Linear, norm *op.RMSNorm) int {
 	last := o.Out
 	switch next := l.soleReader(o.Out).(type) {
 	case op.SwiGLU:
-		fused.Gated, last = l.rows(next.Out), next.Out
+		fused.Gated, fused.Gate, last = l.rows(next.Out), simd.Gate(next.Gate), next.Out
 	case op.Add:
 		if next.Residual != o.Out && !l.overlap(next.Out, o.In) {
 			fused.Out, fused.Accumulate, last = l.rows(next.Out), true, next.Out
@@ -132,7 +138,8 @@ func (l *lowering) attend(o op.Attend) {
 	l.program.Attend(simd.Attend{
 		Out: l.rows(o.Out), QKV: l.rows(o.QKV),
 		Heads: o.Heads, KVHeads: o.KVHeads, HeadDim: o.HeadDim, Scale: o.Scale, Window: o.Window,
-		QNorm: l.weights.norm(o.QNorm), KNorm: l.weights.norm(o.KNorm), Angles: l.angles[o.RoPE], Sinks: l.weights.vector(o.Sinks),
+		QNorm: l.weights.norm(o.QNorm), KNorm: l.weights.norm(o.KNorm), NormValues: o.NormValues, Borrows: o.Borrows,
+		Angles: l.angles[o.RoPE], Sinks: l.weights.vector(o.Sinks),
 		Cache: l.layerCache(o), Partials: region[float32](l.device, l.layout.Partials),
 	})
 }

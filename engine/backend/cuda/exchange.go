@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 
 	"github.com/llmd/llmd/engine/op"
@@ -23,10 +24,20 @@ func (g *gpu) reach(team cuda.Team) cuda.Team {
 
 func (g *gpu) keepError(err error) { g.err = cmp.Or(g.err, err) }
 
-// sumEmbeddings adds rows of which all but one are zeros.
-func (g *gpu) sumEmbeddings(o op.AllReduce) {
-	at := g.value(o.Out)
-	g.add("sum", false, func(rows int) { g.keepError(g.reach(g.teams.stage).Sum(at, rows*o.Out.Width, quant.F32)) })
+// sumFloats adds the ranks' fp32 rows in place. Embeddings, of which all but one are zeros, stay exact.
+func (g *gpu) sumFloats(o op.AllReduce) {
+	at, staging := g.value(o.Out), g.buffer(g.buffers.Staging)
+	_, exact := g.opAt(o.In.ID).(op.Embed)
+	g.add(fmt.Sprint("sum ", exact), false, func(rows int) {
+		count := rows * o.Out.Width
+		if exact || rows <= fewRows {
+			g.keepError(g.reach(g.teams.stage).Sum(at, count, quant.F32))
+			return
+		}
+		g.queue.NarrowShare(staging, at, count)
+		g.keepError(g.reach(g.teams.stage).Sum(staging, count, quant.BF16))
+		g.queue.WidenSum(at, staging, count)
+	})
 }
 
 // sumProduct adds the stage of a product whose sum over the ranks joins the residual stream.
@@ -74,7 +85,7 @@ func (g *gpu) gather(o op.AllGather, next op.Op) bool {
 		join.Output = cuda.ToFloat
 		if add, ok := next.(op.Add); ok && add.Delta == o.Out {
 			join.Output, out = cuda.AddToFloat, add.Out
-		} else if next != nil {
+		} else if !plan.CUDAIsFloat(g.program, o.Out) {
 			g.keepError(unsupported(o))
 		}
 	}

@@ -15,7 +15,7 @@ import (
 // linear adds the stage of a product and any norm before it, and returns how many of the ops after it it absorbed.
 func (g *gpu) linear(norm *op.RMSNorm, o op.Linear) int {
 	next := g.opAt(o.Out.ID + 1)
-	output, out := fuse(o, next)
+	output, out := g.fuse(o, next)
 	l := cuda.Linear{
 		Y: g.value(out), X: g.value(o.In), W: g.weightsOf(o.Weight), Bias: g.vector(o.Weight.Bias),
 		K: o.Weight.Cols, YStride: plan.CUDAStride(out), Output: output,
@@ -23,6 +23,12 @@ func (g *gpu) linear(norm *op.RMSNorm, o op.Linear) int {
 	}
 	if norm != nil {
 		l.X, l.Norm, l.Prepared = g.value(norm.In), g.normOf(norm.Norm), g.value(norm.Out)
+		if sum, ok := g.absorbedSum(norm.In); ok && norm.Out.ID == norm.In.ID+1 {
+			l.Sum = g.sumOf(sum)
+		}
+	}
+	if gated, ok := next.(op.SwiGLU); ok {
+		l.Gate = cuda.Gate(gated.Gate)
 	}
 	if sum, ok := next.(op.AllReduce); ok {
 		if add, ok := g.opAt(sum.Out.ID + 1).(op.Add); ok && add.Delta == sum.Out {
@@ -59,10 +65,8 @@ func (g *gpu) multiply(l cuda.Linear, weight *op.Matrix, rows int) {
 }
 
 // fuse returns what a product does with its sums, and the value that it writes.
-func fuse(o op.Linear, next op.Op) (cuda.Output, op.Value) {
+func (g *gpu) fuse(o op.Linear, next op.Op) (cuda.Output, op.Value) {
 	switch next := next.(type) {
-	case nil, op.AllGather:
-		return cuda.ToFloat, o.Out
 	case op.Add:
 		if next.Delta == o.Out {
 			return cuda.AddToFloat, next.Out
@@ -71,6 +75,9 @@ func fuse(o op.Linear, next op.Op) (cuda.Output, op.Value) {
 		if next.In == o.Out {
 			return cuda.ToSwiGLU, next.Out
 		}
+	}
+	if plan.CUDAIsFloat(g.program, o.Out) {
+		return cuda.ToFloat, o.Out
 	}
 	return cuda.ToHalf, o.Out
 }
@@ -99,7 +106,7 @@ func continues(a, b cuda.Weights, cols int) bool {
 
 // kindOf is equal between products that choose the same kernels.
 func kindOf(l cuda.Linear) string {
-	kind := fmt.Sprint(l.K, l.YStride, l.Output, l.Bias != 0, l.Norm.Scale != 0, l.Feeds)
+	kind := fmt.Sprint(l.K, l.YStride, l.Output, l.Bias != 0, l.Norm.Scale != 0, l.Sum.Out != 0, l.Feeds)
 	for _, w := range l.W {
 		kind += fmt.Sprint(" ", w.N, w.Format.Name, w.Format.RecordBytes, w.Order != 0, w.Format.Layout.Inputs.Rotate)
 	}

@@ -33,11 +33,19 @@ func (g *gpu) lower() error {
 		case op.RMSNorm:
 			if e, ok := next.(op.Experts); ok && e.RouterIn == o.Out {
 				i += 1 + g.experts(&o, e)
+			} else if plan.CUDAIsFloat(g.program, o.Out) {
+				g.floatNorm(o)
 			} else if l, ok := next.(op.Linear); !ok || l.In != o.Out {
 				g.norm(o, o.In)
 			} else {
 				i += 1 + g.linear(&o, l)
 			}
+		case op.AddNormed:
+			g.addNormed(o)
+		case op.Scale:
+			g.scale(o)
+		case op.GateColumns:
+			g.gateColumns(o)
 		case op.Attend:
 			g.attend(o)
 		case op.Experts:
@@ -59,7 +67,7 @@ func (g *gpu) lower() error {
 			if !plan.CUDAIsFloat(g.program, o.In) {
 				return unsupported(o)
 			}
-			g.sumEmbeddings(o)
+			g.sumFloats(o)
 		case op.AllGather:
 			if g.gather(o, next) {
 				i++
@@ -97,16 +105,22 @@ func (g *gpu) add(kind any, sampled bool, run func(rows int)) {
 func (g *gpu) embed(o op.Embed) {
 	embed := cuda.Embed{
 		Out: g.value(o.Out), Table: g.matrix(o.Table), LastTokens: g.buffer(g.buffers.LastTokens), Width: int32(o.Out.Width),
-		First: int32(o.First), Tokens: int32(o.Table.Rows), Began: g.buffer(g.buffers.Results),
+		First: int32(o.First), Tokens: int32(o.Table.Rows),
+	}
+	opens := o.Out.ID == 0
+	if opens {
+		embed.Began = g.buffer(g.buffers.Results)
 	}
 	table := g.weightsOf(o.Table)[0]
-	g.add("embed", false, func(rows int) {
+	g.add(o.Table, false, func(rows int) {
 		if embed.Rows = g.frame.rowsAt; table.Format.RowMajor() {
 			g.queue.Embed(rows, embed)
 		} else {
 			g.queue.Lookup(rows, embed, table)
 		}
-		g.angles(rows)
+		if opens {
+			g.angles(rows)
+		}
 	})
 }
 
@@ -140,16 +154,19 @@ func (g *gpu) attend(o op.Attend) {
 		Pages: g.pools[o.Group] + cuda.Ptr(int64(o.Layer)*layerBytes), Tables: g.buffer(g.buffers.Tables[o.Group]),
 		TableLen: g.buffers.TableLen, KVHeads: o.KVHeads, HeadDim: o.HeadDim, DType: g.plan.CacheDType,
 	}
-	rope := cuda.RoPE{QKV: g.value(o.QKV), Angles: g.buffer(g.buffers.RoPE[o.RoPE].Angles), Heads: o.Heads}
+	rope := cuda.RoPE{QKV: g.value(o.QKV), Angles: g.buffer(g.buffers.RoPE[o.RoPE].Angles), Heads: o.Heads, NormValues: o.NormValues, QueriesOnly: o.Borrows}
 	if o.QNorm != nil {
-		rope.QNorm, rope.KNorm, rope.Eps = g.vector(o.QNorm.Scale), g.vector(o.KNorm.Scale), o.QNorm.Eps
+		rope.QNorm, rope.Eps = g.vector(o.QNorm.Scale), o.QNorm.Eps
+	}
+	if o.KNorm != nil {
+		rope.KNorm = g.vector(o.KNorm.Scale)
 	}
 	if o.KeyScales != nil && cache.DType == quant.E4M3 {
 		rope.Scales = g.buffer(g.buffers.CacheScales[o.Out])
 		g.err = cmp.Or(g.err, g.device.Upload(rope.Scales, cuda.Bytes(slices.Concat(o.KeyScales, o.ValueScales))))
 	}
 	attention := cuda.Attention{
-		Heads: choose.Heads{Query: o.Heads, KV: o.KVHeads, Dim: o.HeadDim, Window: o.Window}, Scale: o.Scale,
+		Heads: choose.Heads{Query: o.Heads, KV: o.KVHeads, Dim: o.HeadDim, Window: o.Window}, Scale: o.Scale, QueriesOnly: o.Borrows,
 		Out: g.value(o.Out), QKV: rope.QKV, Shares: g.buffer(g.buffers.Shares), Arrivals: g.buffer(g.buffers.Arrivals), Sinks: g.vector(o.Sinks),
 	}
 	work := &g.frame.attention[o.Group]

@@ -2,6 +2,7 @@ package ref
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/engine/step"
@@ -33,7 +34,7 @@ func (d *device) run(o op.Op, values [][]float32, rows []token, queries []step.Q
 	case op.Attend:
 		y, err = d.attend(o, values[o.QKV.ID], rows)
 	case op.SwiGLU:
-		y = SwiGLU(values[o.In.ID], o.Out.Width)
+		y = Gated(values[o.In.ID], o.Out.Width, o.Gate)
 	case op.DeltaRule:
 		y, err = d.deltaRule(o, values[o.In.ID], rows)
 	case op.SigmoidGate:
@@ -42,6 +43,12 @@ func (d *device) run(o op.Op, values [][]float32, rows []token, queries []step.Q
 		y, err = d.experts(o, values[o.In.ID], values[o.RouterIn.ID])
 	case op.Add:
 		y = Add(values[o.Residual.ID], values[o.Delta.ID])
+	case op.AddNormed:
+		y = AddNormed(values[o.Residual.ID], values[o.Delta.ID], d.vectors[o.Norm.Scale], d.vectors[o.Gain], o.Norm.Eps)
+	case op.Scale:
+		y = Scale(values[o.In.ID], o.By, o.Cap)
+	case op.GateColumns:
+		y = Gated(Beside(values[o.Gates.ID], values[o.Ups.ID], o.Out.Width, o.First), o.Out.Width, o.Gate)
 	case op.SampledRows:
 		for _, q := range queries {
 			y = append(y, row(values[o.In.ID], q.Row, o.In.Width)...)
@@ -78,14 +85,18 @@ func (d *device) attend(o op.Attend, qkv []float32, rows []token) ([]float32, er
 	if d.exact {
 		cache = d.plan.DType
 	}
-	for i, t := range rows {
+	for i := 0; i < len(rows) && !o.Borrows; i++ {
+		t := rows[i]
 		at, err := d.locate(o, t.slot, t.pos)
 		if err != nil {
 			return nil, err
 		}
 		kv := row(qkv, i, o.QKV.Width)[qWidth:]
-		key := d.rotate(kv[:kvWidth], o.KNorm, t.pos, o.RoPE)
-		d.cache[at] = cached{Cached(key, cache, o.HeadDim, o.KeyScales), Cached(kv[kvWidth:], cache, o.HeadDim, o.ValueScales)}
+		key, value := d.rotate(kv[:kvWidth], o.KNorm, t.pos, o.RoPE), kv[kvWidth:]
+		if o.NormValues {
+			value = RMSNorm(value, slices.Repeat([]float32{1}, o.HeadDim), o.KNorm.Eps)
+		}
+		d.cache[at] = cached{Cached(key, cache, o.HeadDim, o.KeyScales), Cached(value, cache, o.HeadDim, o.ValueScales)}
 	}
 
 	var y, keys, values []float32

@@ -120,15 +120,7 @@ func AttentionWithSinks(q, keys, values, sinks []float32, a op.Attention) []floa
 }
 
 // SwiGLU takes rows of [gate | up], each half inner wide, and returns silu(gate) * up.
-func SwiGLU(x []float32, inner int) []float32 {
-	y := make([]float32, len(x)/2)
-	for i := range y {
-		in := row(x, i/inner, 2*inner)
-		gate, up := float64(in[i%inner]), float64(in[inner+i%inner])
-		y[i] = float32(gate / (1 + math.Exp(-gate)) * up)
-	}
-	return y
-}
+func SwiGLU(x []float32, inner int) []float32 { return Gated(x, inner, op.SiLU) }
 
 // Add returns the sum of two matrices.
 func Add(x, delta []float32) []float32 {

@@ -62,7 +62,7 @@ func (p Part) prepare(x []float32, cols int, round bool) []float32 {
 }
 
 // readWeights reads what one op uses.
-func (d *device) readWeights(o op.Op) (err error) {
+func (d *device) readWeights(o op.Op) error {
 	switch o := o.(type) {
 	case op.Embed:
 		return d.readMatrix(o.Table)
@@ -71,18 +71,20 @@ func (d *device) readWeights(o op.Op) (err error) {
 	case op.RMSNorm:
 		return d.readVector(o.Norm.Scale)
 	case op.DeltaRule:
-		for _, v := range o.Vectors() {
-			err = errors.Join(err, d.readVector(v))
-		}
+		return d.readVectors(o.Vectors()...)
 	case op.Experts:
 		return d.readMixture(o.Mixture)
 	case op.Attend:
-		err = d.readVector(o.Sinks)
-		for _, norm := range []*op.Norm{o.QNorm, o.KNorm} {
-			if norm != nil {
-				err = errors.Join(err, d.readVector(norm.Scale))
-			}
-		}
+		return d.readVectors(o.Vectors()...)
+	case op.AddNormed:
+		return d.readVectors(o.Norm.Scale, o.Gain)
+	}
+	return nil
+}
+
+func (d *device) readVectors(vectors ...*op.Vector) (err error) {
+	for _, v := range vectors {
+		err = errors.Join(err, d.readVector(v))
 	}
 	return err
 }

@@ -66,6 +66,12 @@ def delta(key_heads: int, value_heads: int, key_dim: int, value_dim: int, interv
     }
 
 
+def gemma(kinds: str, window: int, **more: Any) -> Config:
+    """Has a layer for each letter: s slides, and f is full."""
+    layer_types = [{"s": "sliding_attention", "f": "full_attention"}[kind] for kind in kinds]
+    return {"num_hidden_layers": len(kinds), "layer_types": layer_types, "sliding_window": window} | more
+
+
 MROPE = {"mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
 SHARED = {"head_dim": 64, "moe_intermediate_size": 32, "num_experts": 6, "num_experts_per_tok": 2}
 
@@ -163,6 +169,44 @@ SMALL = [
         | SHARED,
         expert_names=("mlp", "gate_proj", "up_proj", "down_proj"),
         length=49,
+    ),
+    Case(
+        "gemma3",
+        shape("gemma3_text", 48, 80, 2, 1, num_hidden_layers=3, sliding_window_pattern=2, sliding_window=19)
+        | {"query_pre_attn_scalar": 200, "final_logit_softcapping": 4.0, "tie_word_embeddings": True},
+        length=64,
+    ),
+    Case(
+        "gemma3-multimodal-linear",
+        shape("gemma3_text", 64, 96, 4, 2, head_dim=64, query_pre_attn_scalar=48, attention_bias=True)
+        | gemma("sf", 24, rope_scaling={"rope_type": "linear", "factor": 8.0}, tie_word_embeddings=True)
+        | {"rope_theta": 5e4, "rope_local_base_freq": 300.0},
+        dtype="float16",
+        length=64,
+        wrapper="gemma3",
+        caches=True,
+    ),
+    Case(
+        "gemma4-shared-caches",
+        shape("gemma4_text", 48, 48, 2, 1, head_dim=64, global_head_dim=128, final_logit_softcapping=5.0)
+        | gemma("ssfsf", 18, num_kv_shared_layers=2, use_double_wide_mlp=True, tie_word_embeddings=True)
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 67},
+        length=49,
+        wrapper="gemma4",
+    ),
+    Case(
+        "gemma4-experts",
+        shape("gemma4_text", 48, 64, 4, 2, head_dim=32, global_head_dim=64, hidden_size_per_layer_input=0)
+        | gemma("sf", 21, attention_k_eq_v=True, num_global_key_value_heads=1, tie_word_embeddings=True)
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32},
+        length=49,
+    ),
+    Case(
+        "gemma4-unified-wide-heads",
+        shape("gemma4_unified_text", 40, 56, 2, 2, attention_k_eq_v=True, tie_word_embeddings=True)
+        | gemma("sf", 20, per_layer_config={"1": {"head_dim": 512, "num_key_value_heads": 1}}),
+        length=49,
+        wrapper="gemma4_unified",
     ),
     Case("huge-residual-fp16", shape("llama", 72, 88, 2, 1, head_dim=64), dtype="float16", residual_gain=2.0**15),
     Case(

@@ -32,6 +32,9 @@ TAIL = 64
 # The reference back end judges -q on a checkpoint with no more weights than this.
 FEW_WEIGHTS = 30_000_000
 CACHES = {"fp8_e4m3": (torch.float8_e4m3fn, 448), "fp8_e5m2": (torch.float8_e5m2, 57344), "int8": (torch.int8, 127)}
+FOR_IMAGES = ("model.vision_tower.", "model.multi_modal_projector.")
+# Gemma 3 always has an encoder of images, which is kept small.
+SMALL_ENCODER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 hf: Any = transformers  # its factories are untyped
 
 Tensors = dict[str, torch.Tensor]
@@ -53,9 +56,18 @@ def made_up_tokens(length: int, vocab: int) -> list[int]:
 def recipe(name: str, shape: list[int], case: Case) -> dict[str, Any]:
     """Chooses a uniform range for a tensor: attention is sharp and every weight matters."""
     mean, spread = 0.0, math.sqrt(3 / shape[-1])
-    if name.endswith(("q_norm.weight", "k_norm.weight")):
+    family = case.config["model_type"]
+    if name.endswith("q_norm.weight") and family.startswith("gemma4"):  # whose scores have no other scale
+        mean, spread = (round(x / math.sqrt(shape[0]), 4) for x in (1.3, 0.8))
+    elif name.endswith(("q_norm.weight", "k_norm.weight")):
         mean, spread = 1.3, 0.8
-    elif "norm" in name:
+    elif name == "model.norm.weight" and family.startswith("gemma"):  # or the tied head would only repeat each token
+        mean, spread = 0.0, 1.7
+    elif name.endswith("layer_scalar"):
+        mean, spread = 0.7, 0.2
+    elif name.endswith("router.scale"):
+        mean, spread = (round(x * math.sqrt(shape[0]), 4) for x in (1.0, 0.5))
+    elif "norm" in name or name.endswith("per_expert_scale"):
         mean, spread = 1.0, 0.5
     elif name.endswith("A_log"):  # memories of a few tokens up to the whole text
         mean, spread = -2.5, 2.0
@@ -63,7 +75,7 @@ def recipe(name: str, shape: list[int], case: Case) -> dict[str, Any]:
         spread = 1.5
     elif name.endswith("sinks"):
         mean, spread = 2.0, 2.0
-    elif case.config["model_type"] == "gpt_oss" and name.endswith("_proj"):  # stored transposed
+    elif family == "gpt_oss" and name.endswith("_proj"):  # stored transposed
         spread = math.sqrt(3 / shape[1])
     elif name.endswith((".bias", "_proj_bias")):
         spread = 0.7
@@ -75,9 +87,11 @@ def recipe(name: str, shape: list[int], case: Case) -> dict[str, Any]:
         spread *= 1.4
     elif "o_proj" in name or "down_proj" in name:
         spread *= case.residual_gain
-    if "norm" in name and case.config["model_type"].startswith("qwen3_5") and "linear_attn" not in name:
+    if "norm" in name and family.startswith(("qwen3_5", "gemma3")) and "linear_attn" not in name:
         mean = round(mean - 1, 4)  # these store their scale less 1
-    if case.wrapper:
+    if case.wrapper == "gemma3":
+        name = f"language_model.{name}"
+    elif case.wrapper:
         name = name.replace("model.", "model.language_model.", 1)
     return {"name": name, "shape": shape, "mean": mean, "spread": round(spread, 4)}
 
@@ -85,7 +99,8 @@ def recipe(name: str, shape: list[int], case: Case) -> dict[str, Any]:
 def recipes(case: Case) -> list[dict[str, Any]]:
     with torch.device("meta"):
         model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**json.loads(json.dumps(case.config))))
-    shapes = {name: list(p.shape) for name, p in model.named_parameters()}
+    gains = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    shapes = {name: list(p.shape) for name, p in [*model.named_parameters(), *gains]}
     return [recipe(name, shape, case) for name, shape in unstacked(shapes, case).items()]
 
 
@@ -125,9 +140,10 @@ def save_checkpoint(folder: Path, config: Config, tensors: Tensors, shards: int)
 
 def load(folder: Path, dtype: torch.dtype, context: int) -> Any:
     model, report = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    report["missing_keys"] = [key for key in report["missing_keys"] if not key.startswith(FOR_IMAGES)]
     if any(report.values()):
         raise SystemExit(f"{folder} does not fit its config: {report}")
-    rotary = model.to(DEVICE).model.rotary_emb
+    rotary = model.to(DEVICE).get_decoder().rotary_emb
     if rotary.rope_type in ("dynamic", "longrope"):  # llmd fixes these from the context length
         rotary.inv_freq, _ = ROPE_INIT_FUNCTIONS[rotary.rope_type](model.config, DEVICE, seq_len=context)
         rotary.rope_type = "default"
@@ -185,6 +201,7 @@ def make_up(case: Case, out: Path, keep_weights: bool) -> None:
     if case.wrapper:
         tied = config.get("tie_word_embeddings", False)
         config = {"model_type": case.wrapper, "text_config": config, "tie_word_embeddings": tied}
+        config |= {"vision_config": SMALL_ENCODER} if case.wrapper == "gemma3" else {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = (out if keep_weights else Path(scratch)) / case.name
         save_checkpoint(folder, config, {t["name"]: cook(t, case.dtype) for t in tensors}, case.shards)
