@@ -1,20 +1,27 @@
 package e2e
 
 import (
+	"bytes"
+	"crypto/sha256"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/llmd/llmd/ctl/client"
 )
 
+const ggufFixtures = "../../quant/fixtures/testdata/llamacpp/"
+
 func TestAnImportedGGUFModelChatsWithItsOwnTokenizerAndTemplate(t *testing.T) {
-	const fixtures = "../../quant/fixtures/testdata/llamacpp/"
 	d, dir := newHome(t).start(), t.TempDir()
-	d.ok(os.CopyFS(dir, os.DirFS(fixtures+"qwen3")))
-	other, err := os.ReadFile(fixtures + "qwen2/model.gguf")
+	d.ok(os.CopyFS(dir, os.DirFS(ggufFixtures+"qwen3")))
+	other, err := os.ReadFile(ggufFixtures + "qwen2/model.gguf")
 	d.ok(err)
 	d.ok(os.WriteFile(filepath.Join(dir, "other.gguf"), other, 0o600))
 
@@ -33,5 +40,46 @@ func TestAnImportedGGUFModelChatsWithItsOwnTokenizerAndTemplate(t *testing.T) {
 	})
 	if d.ok(err); !slices.Equal(got.PromptTokenIDs, []int32{38, 37, 2, 36, 25, 39}) {
 		t.Errorf("the prompt is %v", got.PromptTokenIDs)
+	}
+}
+
+// ggufHub has the split fixture as Q4_K_M, its first part alone as Q5_0, and a Q8_0 that nobody may ask for.
+func ggufHub(t *testing.T) *httptest.Server {
+	const commit = "0123456789012345678901234567890123456789"
+	mux := http.NewServeMux()
+	mux.HandleFunc("/api/models/org/m-GGUF/revision/main", func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = fmt.Fprintf(w, `{"sha": %q, "siblings": [{"rfilename": "m-Q8_0.gguf"}, {"rfilename": "m-Q5_0-00001-of-00003.gguf"}`, commit)
+		for part := range 3 {
+			_, _ = fmt.Fprintf(w, `, {"rfilename": "Q4_K_M/m-Q4_K_M-%05d-of-00003.gguf"}`, part+1)
+		}
+		_, _ = fmt.Fprint(w, "]}")
+	})
+	mux.HandleFunc("/org/m-GGUF/resolve/"+commit+"/{name...}", func(w http.ResponseWriter, r *http.Request) {
+		data, err := os.ReadFile(ggufFixtures + strings.Replace(r.PathValue("name"), "Q4_K_M/m-Q4_K_M", "qwen3/model", 1))
+		if err != nil {
+			t.Error("the hub was asked for ", r.URL)
+		}
+		w.Header().Set("X-Repo-Commit", commit)
+		w.Header().Set("ETag", fmt.Sprintf(`"%x"`, sha256.Sum256(data)))
+		http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(data))
+	})
+	server := httptest.NewServer(mux)
+	t.Cleanup(server.Close)
+	return server
+}
+
+func TestATagLoadsJustItsFilesAndThenNeedsNoHub(t *testing.T) {
+	h, hub := newHome(t), ggufHub(t)
+	h.env = append(h.command("llmd").Env, "HF_HUB_OFFLINE=0", "HF_ENDPOINT="+hub.URL)
+	d := h.start()
+	d.fails("lacks m-Q5_0-00002-of-00003.gguf", "llmctl", "load", "org/m-GGUF:Q5_0")
+	d.fails("m-Q8_0", "llmctl", "load", "org/m-GGUF:Q2_K")
+	for range 2 {
+		if ready := d.llmctl("load", "org/m-GGUF:Q4_K_M", "--name", "m"); !strings.Contains(ready, "GGUF, Q4_0") {
+			t.Errorf("load printed %q", ready)
+		}
+		d.llmctl("gen", "abc", "--max-tokens", "1")
+		d.llmctl("unload", "m")
+		hub.Close()
 	}
 }

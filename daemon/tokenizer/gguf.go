@@ -27,6 +27,7 @@ var (
 		"tekken": {pattern: tekkenPattern, ignoreMerges: true, bos: true},
 		"qwen35": {pattern: qwen35Pattern, nfc: true},
 		"gpt-4o": {pattern: o200kPattern, ignoreMerges: true},
+		"dbrx":   {pattern: llama3Pattern}, "smaug-bpe": {pattern: llama3Pattern},
 		"smollm": {pattern: gpt2Pattern, digits: true},
 		"gpt-2":  {pattern: gpt2Pattern},
 	}
@@ -112,6 +113,7 @@ func (v *ggufVocabulary) read() error {
 		v.tokens.data = append(v.tokens.data, text...)
 		v.tokens.end()
 	}
+	v.stripAsPhi()
 	v.named = map[string]string{}
 	for name, key := range map[string]string{"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"} {
 		if id, ok := v.Int(ggufKey + key + "_token_id"); ok && id < len(texts) && v.kinds[id] != unusedPiece {
@@ -119,6 +121,21 @@ func (v *ggufVocabulary) read() error {
 		}
 	}
 	return nil
+}
+
+func (v *ggufVocabulary) isPhi() bool { return v.Text("general.architecture") == "phi3" }
+
+// stripAsPhi has the added tokens of Phi's vocabularies swallow white space, as the originals do. No key records that.
+func (v *ggufVocabulary) stripAsPhi() {
+	// Phi-4 is also published with Llama's architecture.
+	phi4 := v.Text(ggufKey+"pre") == "dbrx" && slices.ContainsFunc(v.added, func(t addedToken) bool { return t.Content == "<|im_sep|>" })
+	if !phi4 && !v.isPhi() {
+		return
+	}
+	for i, token := range v.added {
+		plain := slices.Contains([]string{"<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>"}, token.Content)
+		v.added[i].LStrip, v.added[i].RStrip = phi4, phi4 || !plain
+	}
 }
 
 func (v *ggufVocabulary) flag(key string, otherwise bool) bool {
@@ -199,5 +216,9 @@ func (v *ggufVocabulary) sentencePiece() (*Tokenizer, error) {
 		return nil, err
 	}
 	// The file does not say whether a space follows control tokens. In llama.cpp one does.
-	return s.asLlama(&config{named: v.named, special: slices.Collect(maps.Values(v.named)), legacy: true, noBOS: true})
+	t, err := s.asLlama(&config{named: v.named, special: slices.Collect(maps.Values(v.named)), legacy: true, noBOS: true})
+	if err == nil && v.isPhi() {
+		t.normalize, t.preTokenizers = s.normalizer(), nil
+	}
+	return t, err
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/llmd/llmd/quant"
 	"github.com/llmd/llmd/quant/gguf"
 )
 
@@ -47,7 +48,7 @@ func embedded(name, pre string) gguf.Metadata {
 }
 
 func TestEmbeddedTokenizersMatchTheTokenizersPackage(t *testing.T) {
-	for name, pre := range map[string]string{"llama3": "llama-bpe", "qwen": "qwen2", "nemo": "tekken", "smollm": "smollm", "mistral": ""} {
+	for name, pre := range map[string]string{"llama3": "llama-bpe", "qwen": "qwen2", "nemo": "tekken", "smollm": "smollm", "mistral": "", "llama2": ""} {
 		var groups []struct {
 			Cases []struct {
 				Text, Decoded string
@@ -55,7 +56,11 @@ func TestEmbeddedTokenizersMatchTheTokenizersPackage(t *testing.T) {
 			}
 		}
 		must(0, json.Unmarshal(must(os.ReadFile(filepath.Join("testdata", name, "cases.json"))), &groups))
-		tok := must(FromGGUF("m.gguf", embedded(name, pre)))
+		metadata := embedded(name, pre)
+		if name == "llama2" { // whose rules for spaces Phi-3 has
+			metadata["general.architecture"] = "phi3"
+		}
+		tok := must(FromGGUF("m.gguf", metadata))
 		if original := family(name); tok.Size() != original.Size() || tok.eos != original.eos {
 			t.Errorf("%s has %d tokens and ends with %d", name, tok.Size(), tok.eos)
 		}
@@ -89,5 +94,46 @@ func TestBadEmbeddedTokenizersAreExplained(t *testing.T) {
 	}
 	if _, err := FromGGUF("m.gguf", nil); !errors.Is(err, ErrNoFiles) {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestPhisEmbeddedTokensSwallowWhiteSpace(t *testing.T) {
+	for _, c := range []struct{ architecture, pre, text, want string }{
+		{"phi3", "gpt-4o", "a <|im_sep|>\n a <|endoftext|> a", "a <|im_sep|>a <|endoftext|> a"},
+		{"phi3", "dbrx", "a <|im_sep|>\n a <|endoftext|> a", "a<|im_sep|>a<|endoftext|>a"},
+		{"llama", "dbrx", "a <|im_sep|> a", "a<|im_sep|>a"},
+		{"gpt-oss", "gpt-4o", "a <|im_sep|> a", "a <|im_sep|> a"},
+	} {
+		tok := must(FromGGUF("m.gguf", gguf.Metadata{
+			"general.architecture": c.architecture, ggufKey + "model": "gpt2", ggufKey + "pre": c.pre, ggufKey + "merges": []string{"Ġ a"},
+			ggufKey + "tokens":     []string{"a", "Ġ", "Ċ", "Ġa", "<|im_sep|>", "<|endoftext|>"},
+			ggufKey + "token_type": []float64{normalPiece, normalPiece, normalPiece, normalPiece, controlPiece, controlPiece},
+		}))
+		if got := tok.Decode(must(tok.Encode(c.text, true)), false); got != c.want {
+			t.Errorf("%s with %s keeps %q, want %q", c.architecture, c.pre, got, c.want)
+		}
+	}
+}
+
+// TestRealGGUFFilesTokenizeAsTheOriginalDoes takes the files that by_llamacpp.py wrote into $LLMD_TEST_GGUF.
+func TestRealGGUFFilesTokenizeAsTheOriginalDoes(t *testing.T) {
+	if os.Getenv("LLMD_TEST_GGUF") == "" {
+		t.Skip("LLMD_TEST_GGUF is not set")
+	}
+	verdicts := must(filepath.Glob(filepath.Join(os.Getenv("LLMD_TEST_GGUF"), "*/texts.json")))
+	if len(verdicts) == 0 {
+		t.Fatal("LLMD_TEST_GGUF holds no case")
+	}
+	for _, path := range verdicts {
+		var original map[string][]int32
+		must(0, json.Unmarshal(must(os.ReadFile(path)), &original))
+		file := must(quant.FindGGUF(filepath.Dir(path)))
+		tok := must(FromGGUF(file, must(quant.ReadGGUF(file))))
+		for text, want := range original {
+			if got := must(tok.Encode(text, true)); !slices.Equal(got, want) {
+				t.Errorf("%s: Encode(%+.200q)\n got %v\nwant %v", file, text, got, want)
+			}
+		}
+		t.Logf("%s: %d texts", file, len(original))
 	}
 }

@@ -155,16 +155,22 @@ func (s *sentencePiece) decoder() *decoder {
 	return &decoder{old: []byte(spaceMark), replacement: []byte(" "), byteFallback: true, leadingSpace: s.dummyPrefix}
 }
 
+// normalizer marks spaces as the sentencepiece package does: a text that starts with one also gets the prefix.
+func (s *sentencePiece) normalizer() normalizer {
+	n := normalizer{func(text string) string { return strings.ReplaceAll(text, " ", spaceMark) }}
+	if s.dummyPrefix {
+		n = append(n, func(text string) string { return spaceMark + text })
+	}
+	return n
+}
+
 // asMistral encodes as the sentencepiece package does. The file's name gives the version.
 func (s *sentencePiece) asMistral(name string) (*Tokenizer, error) {
 	version, err := parseVersion(cmp.Or(sentencePieceNames.FindStringSubmatch(name)[1], "v1"))
 	if err != nil {
 		return nil, err
 	}
-	t := &Tokenizer{model: s.model, normalize: normalizer{func(text string) string { return strings.ReplaceAll(text, " ", spaceMark) }}}
-	if s.dummyPrefix {
-		t.normalize = append(t.normalize, func(text string) string { return spaceMark + text })
-	}
+	t := &Tokenizer{model: s.model, normalize: s.normalizer()}
 	return t.withControls(&Mistral{File: name, Version: version}, s.added, s.decoder())
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/quant"
@@ -24,7 +25,9 @@ type deltaKeys struct {
 
 // deltaWeights is a layer of the gated delta rule. The tags are explained at [binder].
 type deltaWeights struct {
-	In       *op.Matrix `weight:"in_proj_{qkv,z,b,a}" shape:"{channels,values,valueHeads,valueHeads} hidden" cut:"heads"`
+	// Merged is In as newer GGUF files have it.
+	Merged   *op.Matrix `weight:"in_proj_{qkvz,ba}" shape:"{qkvz,ba} hidden" cut:"heads" if:"merged"`
+	In       *op.Matrix `weight:"in_proj_{qkv,z,b,a}" shape:"{channels,values,valueHeads,valueHeads} hidden" cut:"heads" unless:"Merged"`
 	Conv     *op.Vector `weight:"conv1d.weight" shape:"channels one taps"`
 	Decay    *op.Vector `weight:"A_log" shape:"valueHeads"`
 	StepBias *op.Vector `weight:"dt_bias" shape:"valueHeads"`
@@ -43,6 +46,8 @@ func (b *binder) delta(prefix string) (*deltaWeights, error) {
 	h := op.DeltaHeads{KeyHeads: int(c.KeyHeads), ValueHeads: int(c.ValueHeads), KeyDim: int(c.KeyDim), ValueDim: int(c.ValueDim), Share: 1}
 	b.sizes["channels"], b.sizes["one"], b.sizes["taps"] = count(h.Channels()), 1, op.ConvTaps
 	b.sizes["values"], b.sizes["valueHeads"], b.sizes["valueHead"] = c.ValueHeads*c.ValueDim, c.ValueHeads, c.ValueDim
+	b.sizes["qkvz"], b.sizes["ba"] = b.sizes["channels"]+b.sizes["values"], 2*c.ValueHeads
+	b.on["merged"] = c.format.Method == quant.MethodGGUF && b.source.Has(prefix+"in_proj_qkvz")
 	w := &deltaWeights{heads: h}
 	if err := b.bindAt(w, prefix); err != nil {
 		return nil, err
@@ -52,13 +57,25 @@ func (b *binder) delta(prefix string) (*deltaWeights, error) {
 		w.heads.Share = h.ValueHeads / h.KeyHeads
 		w.Decay = derive(w.Decay, func(logs []float32, i int) float32 { return -float32(math.Exp(float64(logs[i]))) })
 	}
-	keys := h.KeyHeads * h.KeyDim
-	rows := func(first, count int) quant.Matrix {
-		return quant.Cut(w.In.Parts[0], quant.Slice{Row: first, Rows: count, Cols: w.In.Cols})
+	keys, values := h.KeyHeads*h.KeyDim, h.ValueHeads*h.ValueDim
+	if w.Merged == nil {
+		w.In.Parts = slices.Concat(cutRows(w.In.Parts[0], keys, keys, values), w.In.Parts[1:])
+	} else {
+		w.In = w.Merged
+		w.In.Parts = slices.Concat(cutRows(w.In.Parts[0], keys, keys, values, values), cutRows(w.In.Parts[1], h.ValueHeads, h.ValueHeads))
 	}
-	w.In.Parts = append([]quant.Matrix{rows(0, keys), rows(keys, keys), rows(2*keys, h.Channels()-2*keys)}, w.In.Parts[1:]...)
 	w.In.Delicate = 2 // b and a, whose errors compound from token to token
 	return w, nil
+}
+
+func cutRows(m quant.Matrix, counts ...int) (parts []quant.Matrix) {
+	var next quant.Slice
+	_, next.Cols = m.Shape()
+	for _, next.Rows = range counts {
+		parts = append(parts, quant.Cut(m, next))
+		next.Row += next.Rows
+	}
+	return parts
 }
 
 // recurrentLayers checks the keys, and says which layers have the delta rule in place of attention.
@@ -100,7 +117,6 @@ func (k *ggufKeys) readDelta() {
 	c.FullEvery, c.KeyHeads, c.KeyDim = k.count("full_attention_interval", 4), k.count("ssm.group_count", required), k.count("ssm.state_size", required)
 	c.ValueHeads = k.count("ssm.time_step_rank", required)
 	c.ValueDim = k.count("ssm.inner_size", required) / max(c.ValueHeads, 1)
-	c.Partial = new(k.number("rope.dimension_count", float64(*c.HeadDim)) / float64(max(*c.HeadDim, 1)))
 	delete(k.unread, k.prefix+"rope.dimension_sections") // see mropeKey
 	if c.family.hasExperts() {
 		c.SharedInner = k.count("expert_shared_feed_forward_length", required)

@@ -280,8 +280,8 @@ func (k *ggufKeys) readExperts(f family) family {
 	c.NormaliseTop = true // the file cannot say, and every published model does
 	if f.name == gptOSSFamily.name {
 		c.Inner, c.Window = c.ExpertInner, new(k.count("attention.sliding_window", required))
-		if c.Scaling["rope_type"] == "yarn" {
-			c.Scaling["truncate"] = false // which the file does not say either
+		if c.Scaling["rope_type"] == "yarn" && c.Scaling["truncate"] == nil {
+			c.Scaling["truncate"] = false // which older files do not say either
 		}
 	}
 	return f

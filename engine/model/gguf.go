@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"maps"
 	"math"
 	"path/filepath"
@@ -40,6 +41,7 @@ func (m *Model) bindGGUF(file *quant.GGUF, metadata gguf.Metadata, opts Options)
 	m.Family, m.Vocab, m.MaxContext, m.rope = c.Type, int(c.Vocab), c.rope.maxContext(), c.rope
 	m.Defaults, m.EOS = ggufDefaults(metadata), ggufEOS(metadata, m.Vocab)
 	source := ggufSource{Source: file, postAttentionNorm: file.Shape("blk.0.ffn_norm.weight") == nil && file.Shape("blk.0.post_attention_norm.weight") != nil}
+	source.flatSharedGate = len(file.Shape("blk.0.ffn_gate_inp_shexp.weight")) == 1
 	if metadata.Text("general.architecture") == "llama" {
 		source.interleavedHead = int(*c.HeadDim)
 	}
@@ -59,20 +61,24 @@ func (m *Model) bindGGUF(file *quant.GGUF, metadata gguf.Metadata, opts Options)
 	return nil
 }
 
+const shortFactors, longFactors = "rope_factors_short.weight", "rope_factors_long.weight"
+
+// readRoPEDivisors reads the settings of RoPE that a file keeps in tensors.
 func (c *config) readRoPEDivisors(file *quant.GGUF, headersOnly bool) error {
-	const name = "rope_freqs.weight"
-	if file.Shape(name) == nil {
-		return nil
-	}
-	stored, err := file.Vector(name, int(*c.HeadDim)/2)
-	if err != nil || headersOnly {
+	read := func(to *[]float32, name string) error {
+		stored, err := file.Vector(name, int(c.rope.turned())/2)
+		if err != nil || headersOnly {
+			return err
+		}
+		if *to, err = quant.Floats(stored); slices.ContainsFunc(*to, func(x float32) bool { return !(x > 0) }) {
+			return c.invalid("%s holds a factor that is not positive", name)
+		}
 		return err
 	}
-	if c.rope.ggufFactors, err = quant.Floats(stored); err != nil {
-		return err
-	}
-	if slices.ContainsFunc(c.rope.ggufFactors, func(x float32) bool { return !(x > 0) }) {
-		return c.invalid("%s holds a factor that is not positive", name)
+	if c.rope.Kind == "longrope" {
+		return cmp.Or(read(&c.rope.Short, shortFactors), read(&c.rope.Long, longFactors))
+	} else if name := "rope_freqs.weight"; file.Shape(name) != nil {
+		return read(&c.rope.ggufFactors, name)
 	}
 	return nil
 }
@@ -108,8 +114,9 @@ func ggufEOS(metadata gguf.Metadata, vocab int) []int32 {
 		}
 	}
 	tokens, kinds := metadata.Texts("tokenizer.ggml.tokens"), metadata.Numbers("tokenizer.ggml.token_type")
+	phi := metadata.Text("general.architecture") == "phi3" // in gpt-oss's answers, more follows <|end|>
 	for id := range min(len(tokens), len(kinds), vocab) {
-		if kinds[id] == control && slices.Contains(endings, tokens[id]) {
+		if kinds[id] == control && slices.Contains(endings, tokens[id]) || phi && tokens[id] == "<|end|>" {
 			ids[int32(id)] = true
 		}
 	}
@@ -121,11 +128,12 @@ var ggufNames = strings.NewReplacer(
 	"model.embed_tokens", "token_embd", "lm_head", "output", "model.norm", "output_norm", "model.layers", "blk",
 	"input_layernorm", "attn_norm", "post_attention_layernorm", "ffn_norm", "self_attn.q_norm", "attn_q_norm", "self_attn.k_norm", "attn_k_norm",
 	"self_attn.q_proj", "attn_q", "self_attn.k_proj", "attn_k", "self_attn.v_proj", "attn_v", "self_attn.o_proj", "attn_output",
+	"linear_attn.in_proj_qkvz", "attn_qkv_gate", "linear_attn.in_proj_ba", "ssm_beta_alpha",
 	"linear_attn.in_proj_qkv", "attn_qkv", "linear_attn.in_proj_z", "attn_gate", "linear_attn.in_proj_a", "ssm_alpha", "linear_attn.in_proj_b", "ssm_beta",
 	"linear_attn.conv1d", "ssm_conv1d", "linear_attn.A_log", "ssm_a", "linear_attn.dt_bias", "ssm_dt.bias", "linear_attn.norm", "ssm_norm",
 	"linear_attn.out_proj", "ssm_out", "mlp.shared_expert_gate", "ffn_gate_inp_shexp", "mlp.shared_expert.gate_proj", "ffn_gate_shexp",
 	"mlp.shared_expert.up_proj", "ffn_up_shexp", "mlp.shared_expert.down_proj", "ffn_down_shexp",
-	"mlp.gate_proj", "ffn_gate", "mlp.up_proj", "ffn_up", "mlp.down_proj", "ffn_down",
+	"self_attn.qkv_proj", "attn_qkv", "mlp.gate_up_proj", "ffn_up", "mlp.gate_proj", "ffn_gate", "mlp.up_proj", "ffn_up", "mlp.down_proj", "ffn_down",
 	"mlp.experts.gate_up_proj", "ffn_gate_up_exps", "mlp.experts.gate_proj", "ffn_gate_exps", "mlp.experts.up_proj", "ffn_up_exps",
 	"mlp.experts.down_proj", "ffn_down_exps", "mlp.gate", "ffn_gate_inp", "mlp.router", "ffn_gate_inp", "self_attn.sinks", "attn_sinks.weight",
 )
@@ -137,6 +145,8 @@ type ggufSource struct {
 	interleavedHead int
 	// postAttentionNorm marks the files that do not call the MLP's norm ffn_norm.
 	postAttentionNorm bool
+	// flatSharedGate marks those where that matrix of one row is a vector, as llama.cpp's quantiser leaves it.
+	flatSharedGate bool
 }
 
 func (s ggufSource) interleaves(name string) bool {
@@ -144,7 +154,7 @@ func (s ggufSource) interleaves(name string) bool {
 }
 
 func (s ggufSource) Matrix(module string, rows, cols int) (quant.Matrix, error) {
-	if strings.HasSuffix(module, "shared_expert_gate") {
+	if s.flatSharedGate && strings.HasSuffix(module, "shared_expert_gate") {
 		return s.Vector(module+".weight", cols)
 	}
 	m, err := s.Source.Matrix(s.stored(module), rows, cols)

@@ -15,7 +15,7 @@ import (
 // ggufFamilies holds the values of general.architecture. Mistral's and Mixtral's files say "llama".
 var ggufFamilies = map[string]family{
 	"llama": llamaFamily, "qwen2": qwen2Family, "qwen3": qwen3Family, "qwen3moe": qwen3MoEFamily, "gpt-oss": gptOSSFamily,
-	"qwen35": qwen35Family, "qwen35moe": qwen35MoEFamily,
+	"qwen35": qwen35Family, "qwen35moe": qwen35MoEFamily, "phi3": phi3Family,
 }
 
 // ggufKeys hands out the keys of a file's architecture, and keeps the first error.
@@ -77,12 +77,18 @@ func ggufConfig(path string, file *quant.GGUF, metadata gguf.Metadata) (*config,
 	c.KVHeads, c.HeadDim = new(k.count("attention.head_count_kv", c.Heads)), new(k.count("attention.key_length", c.Hidden/max(c.Heads, 1)))
 	c.Eps, c.Tied = float32(k.number("attention.layer_norm_rms_epsilon", 1e-5)), true
 	c.AttentionBias, c.MLPBias = file.Shape("blk.0.attn_q.bias") != nil, file.Shape("blk.0.ffn_up.bias") != nil
-	if architecture == "llama" {
+	if architecture == "llama" || architecture == "phi3" {
 		if window := k.count("attention.sliding_window", 0); window > 0 {
-			f, c.Window = mistralFamily, &window
+			c.Window = &window
 		}
 	}
-	k.readRoPE()
+	if architecture == "llama" && c.Window != nil {
+		f = mistralFamily
+	}
+	if slices.Contains(f.implements, partialKey) {
+		c.Partial = new(k.number("rope.dimension_count", float64(*c.HeadDim)) / float64(max(*c.HeadDim, 1)))
+	}
+	k.readRoPE(file)
 	c.family = k.readExperts(f)
 	c.Type = c.family.name
 	k.readDelta()
@@ -93,7 +99,7 @@ func ggufConfig(path string, file *quant.GGUF, metadata gguf.Metadata) (*config,
 }
 
 // readRoPE spells the settings as config.json does.
-func (k *ggufKeys) readRoPE() {
+func (k *ggufKeys) readRoPE(file *quant.GGUF) {
 	c, kind := k.config, k.unread.Text(k.prefix+"rope.scaling.type")
 	if kind != "" {
 		delete(k.unread, k.prefix+"rope.scaling.type")
@@ -101,12 +107,24 @@ func (k *ggufKeys) readRoPE() {
 	c.Theta = new(k.number("rope.freq_base", 10000))
 	factor := k.number("rope.scaling.factor", k.number("rope.scale_linear", 0))
 	original := k.number("rope.scaling.original_context_length", float64(c.MaxPositions))
+	if pairs := file.Shape(longFactors); len(pairs) == 1 && factor == 0 && (kind == "" || kind == "longrope") {
+		unread := slices.Repeat([]float32{1}, min(pairs[0], int(*c.HeadDim), 1<<12)) // see readRoPEDivisors
+		c.Scaling = map[string]any{
+			"rope_type": "longrope", "original_max_position_embeddings": original, "short_factor": unread, "long_factor": unread,
+			"attention_factor": k.number("rope.scaling.attn_factor", 0),
+		}
+		return
+	}
 	if kind == "none" || factor == 0 && (kind == "" || kind == "linear") {
 		return
 	}
 	c.Scaling = map[string]any{"rope_type": cmp.Or(kind, "linear"), "factor": factor, "original_max_position_embeddings": original}
 	if kind == "yarn" {
 		c.Scaling["beta_fast"], c.Scaling["beta_slow"] = k.number("rope.scaling.yarn_beta_fast", 32), k.number("rope.scaling.yarn_beta_slow", 1)
+		truncate, stated := k.unread[k.prefix+"rope.scaling.yarn_truncate"]
+		if delete(k.unread, k.prefix+"rope.scaling.yarn_truncate"); stated {
+			c.Scaling["truncate"] = truncate
+		}
 	}
 }
 

@@ -30,7 +30,7 @@ func (c Config) formatsMatch(t *testing.T) {
 			t.Run(entry.Name()+"+fp8", func(t *testing.T) { c.withCache(quant.E4M3).formatMatches(t, files, "-cache") })
 		}
 	}
-	for _, family := range pick(c, []string{"llama", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt_oss", "qwen35", "qwen35moe"}, []string{"qwen2"}) {
+	for _, family := range pick(c, []string{"llama", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe", "gpt_oss", "qwen35", "qwen35moe", "qwen35-merged"}, []string{"qwen2"}) {
 		files, err := fs.Sub(fixtures.FS, path.Join(fixtures.GGUF, family))
 		must(t, err)
 		t.Run("gguf-"+family, func(t *testing.T) { c.formatMatches(t, files, "") })
