@@ -208,7 +208,12 @@ func (b *bench) runTables(ctx context.Context, patterns string) error {
 	} else if err := b.report.save(b.out); err != nil {
 		return err
 	}
-	err = b.perform(ctx, b.tasks(rows))
+	// The other shapes wait for the first files to go, which halves the room that the run needs.
+	for _, others := range []bool{false, true} {
+		if part := slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return (r.table == byShape) != others }); len(part) > 0 && err == nil {
+			err = errors.Join(b.perform(ctx, b.tasks(part)), os.RemoveAll(b.modelFolder()))
+		}
+	}
 	fmt.Printf("%s\nThe figures are in %s.\n", b.report.text(), b.out)
 	return err
 }

@@ -140,9 +140,14 @@ func (c config) operations() (inProducts, perKey float64) {
 	return 2 * layers * hidden * (2*head*(heads+kvHeads) + 3*c.number("intermediate_size")), 4 * layers * heads * head
 }
 
+func (b *bench) modelFolder() string { return filepath.Join(b.scratch, "models") }
+
 // writeModel makes a folder for a model, and returns the path that llmd or llama.cpp loads.
 func (b *bench) writeModel(ctx context.Context, s subject, c config) (string, error) {
-	folder, err := os.MkdirTemp(b.scratch, "model")
+	if err := os.MkdirAll(b.modelFolder(), 0o777); err != nil {
+		return "", err
+	}
+	folder, err := os.MkdirTemp(b.modelFolder(), "")
 	if err != nil {
 		return "", err
 	}
