@@ -74,6 +74,8 @@ func parseGGUF(metadata gguf.Metadata) (t *Tokenizer, err error) {
 	switch model := v.Text(ggufKey + "model"); model {
 	case "llama":
 		t, err = v.sentencePiece()
+	case "gemma4":
+		t, err = v.byCharacters()
 	case "gpt2":
 		rule, known := wordRules[v.Text(ggufKey+"pre")]
 		if !known {
@@ -170,6 +172,28 @@ func (v *ggufVocabulary) byteLevel(rule wordRule) (*Tokenizer, error) {
 	if rule.nfc {
 		spec.Normalizer = &stageSpec{Type: "NFC"}
 	}
+	return v.merged(&spec)
+}
+
+// byCharacters is Gemma 4's tokenizer, which merges whole texts once their spaces are marked.
+func (v *ggufVocabulary) byCharacters() (*Tokenizer, error) {
+	replace := func(old, replacement string) *stageSpec {
+		stage := &stageSpec{Type: "Replace", Content: replacement}
+		stage.Pattern.String = old
+		return stage
+	}
+	spec := fileSpec{
+		AddedTokens: v.added, Model: modelSpec{FuseUnknown: true, ByteFallback: true}, Normalizer: replace(" ", spaceMark),
+		Decoder: &stageSpec{Type: "Sequence", Decoders: []*stageSpec{replace(spaceMark, " "), {Type: "ByteFallback"}, {Type: "Fuse"}}},
+	}
+	if unknown, named := v.named["unk_token"]; named {
+		spec.Model.Unknown = &unknown
+	}
+	return v.merged(&spec)
+}
+
+// merged gives a tokenizer the file's tokens and merges.
+func (v *ggufVocabulary) merged(spec *fileSpec) (*Tokenizer, error) {
 	if err := spec.Model.Vocab.index(v.tokens); err != nil {
 		return nil, err
 	}
@@ -184,7 +208,7 @@ func (v *ggufVocabulary) byteLevel(rule wordRule) (*Tokenizer, error) {
 	if merges.len() == 0 {
 		return nil, errors.New("it has no merges")
 	}
-	return build(&spec, &config{named: v.named, special: slices.Collect(maps.Values(v.named))})
+	return build(spec, &config{named: v.named, special: slices.Collect(maps.Values(v.named))})
 }
 
 func (v *ggufVocabulary) sentencePiece() (*Tokenizer, error) {

@@ -43,12 +43,16 @@ func embedded(name, pre string) gguf.Metadata {
 	m[ggufKey+"tokens"], m[ggufKey+"token_type"], m[ggufKey+"merges"] = append(tokens, "[PAD]"), append(kinds, unusedPiece), merges
 	if pre == "" {
 		m[ggufKey+"model"], m[ggufKey+"scores"] = "llama", make([]float64, len(tokens)+1)
+	} else if pre == "gemma4" {
+		m[ggufKey+"model"] = pre
 	}
+	m[ggufKey+"add_space_prefix"] = name != "gemma"
 	return m
 }
 
 func TestEmbeddedTokenizersMatchTheTokenizersPackage(t *testing.T) {
-	for name, pre := range map[string]string{"llama3": "llama-bpe", "qwen": "qwen2", "nemo": "tekken", "smollm": "smollm", "mistral": "", "llama2": ""} {
+	for _, variant := range []string{"llama3 llama-bpe", "qwen qwen2", "nemo tekken", "smollm smollm", "mistral", "llama2", "gemma", "gemma gemma4"} {
+		name, pre, _ := strings.Cut(variant, " ")
 		var groups []struct {
 			Cases []struct {
 				Text, Decoded string
@@ -65,11 +69,11 @@ func TestEmbeddedTokenizersMatchTheTokenizersPackage(t *testing.T) {
 			t.Errorf("%s has %d tokens and ends with %d", name, tok.Size(), tok.eos)
 		}
 		for _, c := range groups[0].Cases {
-			if pre == "" && slices.ContainsFunc(c.IDs[1:], func(id int32) bool { return tok.special[id] }) {
+			if name == "mistral" && slices.ContainsFunc(c.IDs[1:], func(id int32) bool { return tok.special[id] }) {
 				continue // a space follows control tokens
 			}
 			if got := must(tok.Encode(c.Text, true)); !slices.Equal(got, c.IDs) || tok.Decode(got, true) != c.Decoded {
-				t.Errorf("%s: Encode(%+.200q)\n got %v\nwant %v", name, c.Text, got, c.IDs)
+				t.Errorf("%s: Encode(%+.200q)\n got %v\nwant %v", variant, c.Text, got, c.IDs)
 			}
 		}
 	}

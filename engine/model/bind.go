@@ -33,8 +33,6 @@ type binder struct {
 	matrices   map[string]*op.Matrix
 	values     map[quant.DType]int64 // in matrices, by stored type
 	parameters int64
-	// idle holds the prefixes of tensors that a checkpoint may store, and the model does not use.
-	idle []string
 	// notes are sentences on how the weights will run.
 	notes map[string]bool
 }

@@ -50,6 +50,8 @@ type config struct {
 	rope   rope
 	// localRoPE is for the layers with a window, in a family that gives them their own.
 	localRoPE rope
+	// idle holds the prefixes of tensors that a checkpoint may store, and the model does not use.
+	idle []string
 	// consolidated is set for a params.json.
 	consolidated bool
 }
@@ -234,6 +236,12 @@ func (c *config) windows(window *count, first count) ([]int, error) {
 		}
 	}
 	return windows, nil
+}
+
+func (c *config) isIdle(tensor string) bool {
+	return slices.ContainsFunc(c.idle, func(prefix string) bool {
+		return strings.HasPrefix(tensor, prefix) || strings.HasPrefix(tensor, ggufNames.Replace(prefix))
+	})
 }
 
 // dtype is the type that the config claims. Real weights speak for themselves.

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"strings"
 )
 
 // gemmaKeys are those of Gemma 3 and 4.
@@ -44,6 +45,8 @@ var gemma4Neutral = func() map[string][]any {
 	maps.Copy(keys, gemmaNeutral)
 	return keys
 }()
+
+func (f family) isGemma() bool { return strings.HasPrefix(f.name, "gemma") }
 
 func (c *config) resolveGemmaLayers() error {
 	switch {

@@ -103,7 +103,7 @@ func (b *binder) gemma4Layer(l *gemma4Layer, prefix string, keysAreValues bool) 
 		b.sizes["inner"] = 2 * c.Inner
 	}
 	if a.Borrows { // the published checkpoints store these all the same
-		b.idle = append(b.idle, expand(prefix+"self_attn.{k_proj,v_proj,k_norm}.")...)
+		c.idle = append(c.idle, expand(prefix+"self_attn.{k_proj,v_proj,k_norm}.")...)
 	}
 	if c.HasExperts {
 		l.experts, err = b.mixture(expertLayer{router: prefix + "router.proj", experts: prefix + "experts", inner: c.ExpertInner, normalise: true, gate: op.GELU})

@@ -40,7 +40,7 @@ func (m *Model) bindGGUF(file *quant.GGUF, metadata gguf.Metadata, opts Options)
 	}
 	m.Family, m.Vocab, m.MaxContext, m.rope = c.Type, int(c.Vocab), c.rope.maxContext(), c.rope
 	m.Defaults, m.EOS = ggufDefaults(metadata), ggufEOS(metadata, m.Vocab)
-	source := ggufSource{Source: file, postAttentionNorm: file.Shape("blk.0.ffn_norm.weight") == nil && file.Shape("blk.0.post_attention_norm.weight") != nil}
+	source := ggufSource{Source: file, postAttentionNorm: file.Shape("blk.0.post_attention_norm.weight") != nil}
 	source.flatSharedGate = len(file.Shape("blk.0.ffn_gate_inp_shexp.weight")) == 1
 	if metadata.Text("general.architecture") == "llama" {
 		source.interleavedHead = int(*c.HeadDim)
@@ -52,10 +52,10 @@ func (m *Model) bindGGUF(file *quant.GGUF, metadata gguf.Metadata, opts Options)
 	if m.Format != "" { // as the scales are: bfloat16 would round Q8_0's weights as much again as its codes do
 		m.DType = quant.F16
 	}
-	if c.Type == gptOSSFamily.name { // whose activations pass float16's range
+	if c.Type == gptOSSFamily.name || c.family.isGemma() { // whose activations pass float16's range
 		m.DType = quant.BF16
 	}
-	if spare := slices.DeleteFunc(file.Unused(), c.drafts); len(spare) > 0 { // a GGUF file holds nothing but its model
+	if spare := slices.DeleteFunc(slices.DeleteFunc(file.Unused(), c.drafts), c.isIdle); len(spare) > 0 { // a GGUF file holds nothing but its model
 		return c.unsupported("holds tensor %.200q, for which llmd's %s has no place; use another model", spare[0], c.Type)
 	}
 	return nil
@@ -102,11 +102,14 @@ func ggufDefaults(metadata gguf.Metadata) Defaults {
 	return d
 }
 
-// endings are control tokens that end an answer. A file states one id where generation_config.json listed several.
-var endings = []string{"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>"}
+// endings are added tokens that end an answer. A file states one id where generation_config.json listed several.
+var endings = []string{
+	"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>",
+	"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>",
+}
 
 func ggufEOS(metadata gguf.Metadata, vocab int) []int32 {
-	const control = 3
+	const control, userDefined = 3, 4
 	ids := map[int32]bool{}
 	for _, name := range []string{"eos", "eot", "eom"} {
 		if id, ok := metadata.Int("tokenizer.ggml." + name + "_token_id"); ok && id < vocab {
@@ -116,7 +119,7 @@ func ggufEOS(metadata gguf.Metadata, vocab int) []int32 {
 	tokens, kinds := metadata.Texts("tokenizer.ggml.tokens"), metadata.Numbers("tokenizer.ggml.token_type")
 	phi := metadata.Text("general.architecture") == "phi3" // in gpt-oss's answers, more follows <|end|>
 	for id := range min(len(tokens), len(kinds), vocab) {
-		if kinds[id] == control && slices.Contains(endings, tokens[id]) || phi && tokens[id] == "<|end|>" {
+		if (kinds[id] == control || kinds[id] == userDefined) && slices.Contains(endings, tokens[id]) || phi && tokens[id] == "<|end|>" {
 			ids[int32(id)] = true
 		}
 	}
@@ -124,7 +127,7 @@ func ggufEOS(metadata gguf.Metadata, vocab int) []int32 {
 }
 
 // ggufNames turns transformers' names of tensors into GGUF's.
-var ggufNames = strings.NewReplacer(
+var ggufNames = strings.NewReplacer(append(gemmaGGUFNames,
 	"model.embed_tokens", "token_embd", "lm_head", "output", "model.norm", "output_norm", "model.layers", "blk",
 	"input_layernorm", "attn_norm", "post_attention_layernorm", "ffn_norm", "self_attn.q_norm", "attn_q_norm", "self_attn.k_norm", "attn_k_norm",
 	"self_attn.q_proj", "attn_q", "self_attn.k_proj", "attn_k", "self_attn.v_proj", "attn_v", "self_attn.o_proj", "attn_output",
@@ -136,14 +139,14 @@ var ggufNames = strings.NewReplacer(
 	"self_attn.qkv_proj", "attn_qkv", "mlp.gate_up_proj", "ffn_up", "mlp.gate_proj", "ffn_gate", "mlp.up_proj", "ffn_up", "mlp.down_proj", "ffn_down",
 	"mlp.experts.gate_up_proj", "ffn_gate_up_exps", "mlp.experts.gate_proj", "ffn_gate_exps", "mlp.experts.up_proj", "ffn_up_exps",
 	"mlp.experts.down_proj", "ffn_down_exps", "mlp.gate", "ffn_gate_inp", "mlp.router", "ffn_gate_inp", "self_attn.sinks", "attn_sinks.weight",
-)
+)...)
 
 // ggufSource shows a GGUF file's weights as transformers has them.
 type ggufSource struct {
 	quant.Source
 	// interleavedHead is the size of a head whose queries and keys are [interleaved], or 0.
 	interleavedHead int
-	// postAttentionNorm marks the files that do not call the MLP's norm ffn_norm.
+	// postAttentionNorm marks the files that do not call the norm after attention ffn_norm.
 	postAttentionNorm bool
 	// flatSharedGate marks those where that matrix of one row is a vector, as llama.cpp's quantiser leaves it.
 	flatSharedGate bool

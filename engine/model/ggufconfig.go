@@ -15,7 +15,7 @@ import (
 // ggufFamilies holds the values of general.architecture. Mistral's and Mixtral's files say "llama".
 var ggufFamilies = map[string]family{
 	"llama": llamaFamily, "qwen2": qwen2Family, "qwen3": qwen3Family, "qwen3moe": qwen3MoEFamily, "gpt-oss": gptOSSFamily,
-	"qwen35": qwen35Family, "qwen35moe": qwen35MoEFamily, "phi3": phi3Family,
+	"qwen35": qwen35Family, "qwen35moe": qwen35MoEFamily, "gemma3": gemma3Family, "gemma4": gemma4Family, "phi3": phi3Family,
 }
 
 // ggufKeys hands out the keys of a file's architecture, and keeps the first error.
@@ -72,6 +72,9 @@ func ggufConfig(path string, file *quant.GGUF, metadata gguf.Metadata) (*config,
 		return nil, c.invalid("the matrix token_embd.weight is missing")
 	}
 	k := &ggufKeys{config: c, prefix: architecture + ".", unread: maps.Clone(metadata)}
+	if c.family = f; f.isGemma() {
+		k.readGemma(file)
+	}
 	c.Vocab, c.Hidden, c.Inner = k.count("vocab_size", count(embeddings[0])), k.count("embedding_length", required), k.count("feed_forward_length", k.expertInner())
 	c.Layers, c.Heads, c.MaxPositions = k.count("block_count", required), k.count("attention.head_count", required), k.count("context_length", required)
 	c.KVHeads, c.HeadDim = new(k.count("attention.head_count_kv", c.Heads)), new(k.count("attention.key_length", c.Hidden/max(c.Heads, 1)))
@@ -89,7 +92,9 @@ func ggufConfig(path string, file *quant.GGUF, metadata gguf.Metadata) (*config,
 		c.Partial = new(k.number("rope.dimension_count", float64(*c.HeadDim)) / float64(max(*c.HeadDim, 1)))
 	}
 	k.readRoPE(file)
-	c.family = k.readExperts(f)
+	if !f.isGemma() {
+		c.family = k.readExperts(f)
+	}
 	c.Type = c.family.name
 	k.readDelta()
 	if err := cmp.Or(k.err, k.refuseTheRest(), c.resolveSizes()); err != nil {

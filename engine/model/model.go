@@ -152,7 +152,7 @@ func (m *Model) bind(c *config) error {
 	for _, name := range m.source.Unused() {
 		switch {
 		case strings.HasSuffix(name, "rotary_emb.inv_freq"): // old checkpoints store what the config determines
-		case slices.ContainsFunc(b.idle, func(prefix string) bool { return strings.HasPrefix(name, prefix) }):
+		case c.isIdle(name):
 		case strings.HasPrefix(name, b.naming.stored("model.layers.")), c.consolidated && strings.HasPrefix(name, "layers."):
 			return quant.Errorf(quant.ErrDamaged, "the checkpoint holds tensor %.200q, for which %s has no place; %s", name, filepath.Base(c.path), quant.SameModel)
 		default:

@@ -30,7 +30,8 @@ func (c Config) formatsMatch(t *testing.T) {
 			t.Run(entry.Name()+"+fp8", func(t *testing.T) { c.withCache(quant.E4M3).formatMatches(t, files, "-cache") })
 		}
 	}
-	for _, family := range pick(c, []string{"llama", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe", "gpt_oss", "qwen35", "qwen35moe", "qwen35-merged"}, []string{"qwen2"}) {
+	families := []string{"llama", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe", "gpt_oss", "qwen35", "qwen35moe", "gemma3", "gemma4", "gemma4_experts", "qwen35-merged"}
+	for _, family := range pick(c, families, []string{"qwen2"}) {
 		files, err := fs.Sub(fixtures.FS, path.Join(fixtures.GGUF, family))
 		must(t, err)
 		t.Run("gguf-"+family, func(t *testing.T) { c.formatMatches(t, files, "") })
