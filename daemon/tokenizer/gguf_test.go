@@ -29,6 +29,8 @@ func embedded(name, pre string) gguf.Metadata {
 	for _, token := range numberAdded(spec.AddedTokens, must(readConfig(filepath.Join("testdata", name))), &spec.Model.Vocab) {
 		if tokens[token.id], kinds[token.id] = token.Content, userPiece; token.Special {
 			kinds[token.id] = controlPiece
+		} else if strings.HasPrefix(token.Content, spaceMark) { // so that merges still lead to it
+			kinds[token.id] = normalPiece
 		}
 		for _, role := range []string{"bos", "eos"} {
 			if original.named[role+"_token"] == token.Content {
@@ -69,13 +71,24 @@ func TestEmbeddedTokenizersMatchTheTokenizersPackage(t *testing.T) {
 			t.Errorf("%s has %d tokens and ends with %d", name, tok.Size(), tok.eos)
 		}
 		for _, c := range groups[0].Cases {
-			if name == "mistral" && slices.ContainsFunc(c.IDs[1:], func(id int32) bool { return tok.special[id] }) {
+			if pre == "" && name != "gemma" && slices.ContainsFunc(c.IDs[1:], func(id int32) bool { return tok.special[id] }) {
 				continue // a space follows control tokens
 			}
 			if got := must(tok.Encode(c.Text, true)); !slices.Equal(got, c.IDs) || tok.Decode(got, true) != c.Decoded {
 				t.Errorf("%s: Encode(%+.200q)\n got %v\nwant %v", variant, c.Text, got, c.IDs)
 			}
 		}
+	}
+}
+
+func TestGemma3sRunsOfSpacesAreTokensOfTheirOwn(t *testing.T) {
+	m := embedded("gemma", "")
+	run := slices.Index(m.Texts(ggufKey+"tokens"), spaceMark+spaceMark)
+	m.Texts(ggufKey + "tokens")[run], m.Numbers(ggufKey + "token_type")[run] = "  ", userPiece // as the converter writes it
+	const text = "  Hello world"
+	tok := must(FromGGUF("m.gguf", m))
+	if got := must(tok.Encode(text, true)); !slices.Equal(got, must(family("gemma").Encode(text, true))) || tok.Decode(got, true) != text {
+		t.Errorf("got %v", got)
 	}
 }
 

@@ -75,7 +75,7 @@ func TestFixturesAreDescribedAndHaveWhatTheirJudgesApplied(t *testing.T) {
 		"fp8-fbgemm":                "FBGEMM, a scale for each row, dynamic 8-bit activations",
 		"modelopt-fp8-cache-scales": "ModelOpt, FP8, a scale for each tensor, static 8-bit activations",
 	}
-	leavesActivations := []string{"bnb-int8", "ct-fp8-partial-blocks", "ct-mixed", "ct-nvfp4", "fp8-blocks", "fp8-blocks-powers-of-two", "modelopt-nvfp4", "phi-fp8-blocks", "qwen3-moe-fp8-blocks", "qwen3.5-fp8-blocks"}
+	leavesActivations := []string{"bnb-int8", "ct-fp8-partial-blocks", "ct-mixed", "ct-nvfp4", "fp8-blocks", "fp8-blocks-powers-of-two", "modelopt-nvfp4", "gemma3-fp8-blocks", "phi-fp8-blocks", "qwen3-moe-fp8-blocks", "qwen3.5-fp8-blocks"}
 	folders, err := os.ReadDir(cases)
 	if err != nil {
 		t.Fatal(err)
@@ -92,7 +92,8 @@ func TestFixturesAreDescribedAndHaveWhatTheirJudgesApplied(t *testing.T) {
 			return err == nil
 		}
 		program, notes := m.Program(16), strings.Join(m.Notes(16), " ")
-		rounds, attention := program.Ops[2].(op.Linear).Weight.Parts[0].Layout().Inputs.Round != "", attentions(program)[0]
+		attention := attentions(program)[0]
+		rounds := program.Ops[attention.QKV.ID].(op.Linear).Weight.Parts[0].Layout().Inputs.Round != ""
 		if rounds != judged("rounded") || (len(attention.KeyScales) == attention.KVHeads) != judged("cache") {
 			t.Errorf("%s: rounding is %t, and the key scales are %v", name, rounds, attention.KeyScales)
 		}

@@ -74,7 +74,7 @@ func TestBadGGUFHeadersAreRefusedByName(t *testing.T) {
 		old, replacement, says string
 		reason                 error
 	}{
-		{"llama", "mamba", `architecture "mamba", which llmd cannot run from a GGUF file; it runs gpt-oss, llama, phi3, qwen2, qwen3`, quant.ErrUnsupported},
+		{"llama", "mamba", `architecture "mamba", which llmd cannot run from a GGUF file; it runs gemma3, gemma4, gpt-oss, llama, phi3, qwen2, qwen3`, quant.ErrUnsupported},
 		{embeddings + "\x0c", embeddings + "\x10", "the type IQ2_XXS, which llmd cannot load; use a file whose types are BF16, F16, F32, IQ4_NL", quant.ErrUnsupported},
 		{embeddings + "\x0c", embeddings + "\x63", "the type number 99", quant.ErrUnsupported},
 		{"GGUF\x03\x00\x00\x00", "GGUF\x01\x00\x00\x00", "version 1", quant.ErrUnsupported},

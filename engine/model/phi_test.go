@@ -49,7 +49,7 @@ func TestBadPhiConfigsAreExplained(t *testing.T) {
 }
 
 func TestEveryFamilyHeedsOrRefusesKeysThatChangeTheArithmetic(t *testing.T) {
-	changes := map[string]any{"hidden_act": "gelu", partialKey: 0.5}
+	changes := map[string]any{"hidden_act": "gelu", partialKey: 0.5, "per_layer_config": map[string]any{"0": map[string]int{"head_dim": 32}}}
 	for key, values := range neutral {
 		if changes[key] == nil && len(values) > 0 && (values[0] == true || values[0] == false) {
 			changes[key] = values[0] == false
@@ -59,6 +59,9 @@ func TestEveryFamilyHeedsOrRefusesKeysThatChangeTheArithmetic(t *testing.T) {
 	}
 	for _, f := range families {
 		plain := fmt.Sprintf(`"model_type":%q,"head_dim":16,"full_attention_interval":1`, f.name)
+		if f.name == gemma4Family.name {
+			plain += `,"enable_moe_block":true,"num_experts":2,"top_k_experts":1,"moe_intermediate_size":8`
+		}
 		for key, value := range changes {
 			text, _ := json.Marshal(value)
 			m, err := open(t, files{"config.json": tiny(fmt.Sprintf("%s,%q:%s", plain, key, text))})

@@ -15,6 +15,8 @@ import (
 var published = map[string]struct {
 	parameters int64
 	format     string
+	// window is that of the first layer, in a model that has two groups.
+	window int
 }{
 	"Llama-3.1-8B-Instruct":          {parameters: 8_030_261_248},
 	"Llama-3.1-70B-Instruct":         {parameters: 70_553_706_496},
@@ -26,6 +28,8 @@ var published = map[string]struct {
 	"Qwen3-0.6B":                     {parameters: 596_049_920},
 	"Qwen3-32B":                      {parameters: 32_762_123_264},
 	"Qwen3-30B-A3B":                  {parameters: 30_532_122_624},
+	"gemma-3-1b-it":                  {parameters: 999_885_952, window: 512},
+	"gemma-3-27b-it":                 {parameters: 27_009_346_304, window: 1024},
 	"gpt-oss-20b":                    {format: "MXFP4, 4-bit experts"},
 	"Genz-70b-GPTQ":                  {format: "GPTQ, 3 bits"},
 	"Qwen3-32B-FP8":                  {format: "FP8, blocks of 128 x 128"},
@@ -52,7 +56,7 @@ func TestPublishedConfigsPlanOrAreRefusedByName(t *testing.T) {
 				t.Errorf("the format is %q, not %q", m.Format, want.format)
 			}
 			groups := m.Program(m.MaxContext).Groups
-			if want.parameters != 0 && (m.Parameters != want.parameters || m.DType != quant.BF16 || len(groups) != 1 || groups[0].Window != 0) {
+			if want.parameters != 0 && (m.Parameters != want.parameters || m.DType != quant.BF16 || len(groups) != 1+min(want.window, 1) || groups[0].Window != want.window) {
 				t.Errorf("%d parameters of %s in groups %+v", m.Parameters, m.DType, groups)
 			}
 			wantPlans(t, m)

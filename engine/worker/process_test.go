@@ -89,7 +89,13 @@ func mixedRequests() []*wire.Request {
 	return requests
 }
 
-const hybridModel = "testdata/hybrid"
+const hybridModel, sandwichModel = "testdata/hybrid", "testdata/sandwich"
+
+func twoGroupPlan(pages, stepTokens int) plan.Plan {
+	p := tinyPlan(pages, stepTokens)
+	p.Pages = []int{pages, pages}
+	return p
+}
 
 func hybridPlan(pages, stepTokens int) plan.Plan {
 	p := tinyPlan(pages, stepTokens)
@@ -98,11 +104,13 @@ func hybridPlan(pages, stepTokens int) plan.Plan {
 }
 
 func TestOutputIsBitIdenticalHoweverItIsScheduled(t *testing.T) {
-	for path, fewPages := range map[string]int{tinyModel: 8, "testdata/windowed": 6, hybridModel: 8} {
+	for path, fewPages := range map[string]int{tinyModel: 8, "testdata/windowed": 6, hybridModel: 8, sandwichModel: 8} {
 		t.Run(path, func(t *testing.T) {
 			tinyPlan, cached := tinyPlan, int64(16+32)
 			if path == hybridModel { // its snapshots stop short of a prompt's end
 				tinyPlan, cached = hybridPlan, 32
+			} else if path == sandwichModel {
+				tinyPlan = twoGroupPlan
 			}
 			requests := mixedRequests()
 			var alone []wire.Output

@@ -94,7 +94,7 @@ func versus(table, work string, s subject, peerFormat string, j job, bound limit
 
 // allRows lists the tables, for a main shape on a card. Models are measured in the order in which they first appear.
 func allRows(shape, card string) []row {
-	return slices.Concat(formatRows(shape, card), servingRows(shape, card), attentionRows(), sizeRows(shape), shapeRows(), expertRows(), hybridRows(), cpuRows())
+	return slices.Concat(formatRows(shape, card), servingRows(shape, card), attentionRows(), sizeRows(shape), shapeRows(), expertRows(), hybridRows(), windowRows(), cpuRows())
 }
 
 func formatRows(shape, card string) []row {
@@ -200,6 +200,14 @@ func hybridRows() []row {
 		{table: byShape, work: "Decode, one stream", ours: s.probe(decode), limit: readingWeights, goals: []goal{ofLimit(72)}},
 		{table: byShape, work: "Prefill of 4,096 tokens", ours: s.probe(prefill)},
 		{table: byShape, work: "An agent's turn, 32k cached and 200 new", ours: s.probe(agent), goals: []goal{atMost(150)}},
+	}
+}
+
+func windowRows() []row {
+	s := subject{shape: "gemma-3-27b", format: "bf16"}
+	return []row{
+		{table: byShape, work: "Decode, one stream", ours: s.probe(decode), limit: readingWeights, goals: []goal{ofLimit(72)}},
+		{table: byShape, work: "Prefill of 4,096 tokens", ours: s.probe(prefill)},
 	}
 }
 

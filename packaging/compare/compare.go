@@ -76,7 +76,7 @@ func (t *trace) compare(program *op.Program, bound float64, report func(part)) e
 			return
 		}
 		quant.F32.Decode(theirs, data)
-		if _, adds := o.(op.Add); !adds {
+		if !adds(o) {
 			before = make([]float32, len(ours))
 		}
 		p, width := part{name: name, first: -1}, o.Writes().Width
@@ -107,20 +107,34 @@ func (t *trace) positions(o op.Op) []int {
 
 // partNames names the ops whose results the trace has, by their places in the program.
 func partNames(p *op.Program) map[int]string {
-	names, layer, kind := map[int]string{0: "embeddings", p.Logits().ID: "head"}, -1, ""
+	embedded := 0
+	if _, scaled := p.Ops[1].(op.Scale); scaled {
+		embedded++
+	}
+	names, layer, kind, lastMLP := map[int]string{embedded: "embeddings", p.Logits().ID: "head"}, -1, "", -1
 	for i, o := range p.Ops {
 		switch o.(type) {
 		case op.Attend:
-			layer, kind = layer+1, "attention"
+			layer, kind, lastMLP = layer+1, "attention", -1
 		case op.DeltaRule:
-			layer, kind = layer+1, "delta rule"
-		case op.Add:
-			if _, more := p.Ops[i+1].(op.Experts); !more { // a shared expert may add to the stream by itself
-				names[i], kind = fmt.Sprintf("layer %d %s", layer, kind), "MLP"
-			}
+			layer, kind, lastMLP = layer+1, "delta rule", -1
 		}
+		if layer < 0 || !adds(o) {
+			continue
+		}
+		if names[i] = fmt.Sprintf("layer %d %s", layer, kind); kind == "MLP" {
+			delete(names, lastMLP) // of the sums after attention, the trace has only the last
+			lastMLP = i
+		}
+		kind = "MLP"
 	}
 	return names
+}
+
+func adds(o op.Op) bool {
+	_, plain := o.(op.Add)
+	_, normed := o.(op.AddNormed)
+	return plain || normed
 }
 
 // firstLayers leaves out the later layers, as a pipeline's first stage does, and keeps the head.
@@ -139,6 +153,8 @@ func firstLayers(p *op.Program, layers int) *op.Program {
 			x = cut.RMSNorm(x, o.Norm)
 		case op.Linear:
 			x = cut.Linear(x, o.Weight)
+		case op.Scale:
+			x = cut.Scale(x, o.By, o.Cap)
 		}
 	}
 	return cut

@@ -23,7 +23,7 @@ func builtInWithCache(t *testing.T, name string, cache quant.DType) *fixture {
 
 // cachesMatchTransformers covers head sizes from 64 to 256, windows, head norms and a long context.
 func (c Config) cachesMatchTransformers(t *testing.T) {
-	names := []string{"qwen2-mixed", "qwen3", "llama3-odd", "llama2-fp16-sharded", "mistral-window", "long-llama3"}
+	names := []string{"qwen2-mixed", "qwen3", "llama3-odd", "llama2-fp16-sharded", "mistral-window", "gemma3-multimodal-linear", "long-llama3"}
 	if c.SkipLong {
 		names = names[:pick(c, 5, 3)]
 	}

@@ -59,6 +59,7 @@ func (c Config) everythingCombines(t *testing.T) {
 	if !c.Options.Eager {
 		arithmetics = append(arithmetics, arithmetic{quant.BF16, false}, arithmetic{quant.F16, false})
 	}
+	t.Run("sandwiches", c.sandwichesCombine)
 	for i, s := range c.stacks() {
 		t.Run(s.name(), func(t *testing.T) {
 			weights := map[*layer][]quant.Matrix{}

@@ -25,7 +25,7 @@ const (
 
 var quickCases = []string{
 	"llama3-odd", "qwen2-mixed", "qwen3", "phi4-mini-partial", "huge-residual-fp16", "qwen3-moe", "gpt-oss", "qwen3.5-multimodal-yarn",
-	"gemma3-multimodal-linear", "gemma4-shared-caches", "gemma4-experts",
+	"gemma3-multimodal-linear", "gemma4-experts",
 }
 
 func (c Config) matchesTransformers(t *testing.T) {

@@ -74,10 +74,7 @@ func (f *fixture) mustExpose(t *testing.T, rows []row) {
 
 // Made-up weights can hide a mistake. These must not.
 func TestFixturesExposePlantedMistakes(t *testing.T) {
-	for _, planted := range []struct {
-		mistake, fixture string
-		change           func(op.Op) op.Op
-	}{
+	exposeAll(t, []mistake{
 		{"llama3 scaling ignored", "llama3-odd", unscaled(500000)},
 		{"linear scaling ignored", "llama-linear-biases-fp32", unscaled(10000)},
 		{"dynamic scaling ignored", "llama-dynamic", unscaled(1000)},
@@ -113,11 +110,21 @@ func TestFixturesExposePlantedMistakes(t *testing.T) {
 		{"no key norm", "qwen3", inAttention(func(a *op.Attend) { a.KNorm = nil })},
 		{"head norms swapped", "qwen3", inAttention(func(a *op.Attend) { a.QNorm, a.KNorm = a.KNorm, a.QNorm })},
 		{"scores scaled for a padded head", "llama2-fp16-sharded", inAttention(func(a *op.Attend) { a.Scale = 1 / float32(math.Sqrt(96)) })},
-	} {
+	})
+}
+
+// mistake is a change that a fixture must expose.
+type mistake struct {
+	mistake, fixture string
+	change           func(op.Op) op.Op
+}
+
+func exposeAll(t *testing.T, mistakes []mistake) {
+	for _, planted := range mistakes {
 		t.Run(planted.mistake, func(t *testing.T) {
 			c := Config{Kind: plan.CPU, Open: planting(planted.change)}
 			f := builtIn(t, planted.fixture)
-			r := c.open(t, f.checkpoint(t), size{context: f.Length, slots: 1, stepTokens: f.Length, cacheTokens: f.Length})
+			r := c.open(t, f.checkpoint(t), size{slots: 1, stepTokens: f.Length}.forText(f.Length))
 			f.mustExpose(t, whole.run(r, f))
 		})
 	}

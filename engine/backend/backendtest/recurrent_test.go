@@ -58,10 +58,7 @@ func TestQwen35FixturesExposePlantedMistakes(t *testing.T) {
 			slices.Reverse(taps)
 		}
 	}
-	for _, planted := range []struct {
-		mistake, fixture string
-		change           func(op.Op) op.Op
-	}{
+	exposeAll(t, []mistake{
 		{"taps reversed", "qwen3.5", in(func(d *op.DeltaRule) { editing(&d.Conv, oldestLast) })},
 		{"decay a tenth too fast", "qwen3.5", in(func(d *op.DeltaRule) { editing(&d.Decay, eachOf(func(x float32) float32 { return 1.1 * x })) })},
 		{"no step bias", "qwen3.5", in(func(d *op.DeltaRule) { editing(&d.StepBias, func(v []float32) { clear(v) }) })},
@@ -73,12 +70,7 @@ func TestQwen35FixturesExposePlantedMistakes(t *testing.T) {
 		{"head norms in another order", narrow, inAttention(func(a *op.Attend) { a.QNorm = new(*a.QNorm); editing(&a.QNorm.Scale, slices.Reverse) })},
 		{"shared expert left to the router", "qwen3.5-moe", in(func(e *op.Experts) { e.Shared = false })},
 		{"weights not normalised", "qwen3.5-moe-wide-shared", in(func(e *op.Experts) { e.Normalise = false })},
-	} {
-		t.Run(planted.mistake, func(t *testing.T) {
-			c, f := Config{Kind: plan.CPU, Open: planting(planted.change)}, builtIn(t, planted.fixture)
-			f.mustExpose(t, whole.run(c.open(t, f.checkpoint(t), size{slots: 1, stepTokens: f.Length}.forText(f.Length)), f))
-		})
-	}
+	})
 }
 
 // forgetful loses a step's snapshots.

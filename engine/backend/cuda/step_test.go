@@ -17,6 +17,9 @@ const (
 	hybridConfig = `{"model_type": "qwen3_5_text", "num_hidden_layers": 2, "full_attention_interval": 2, "hidden_size": 32, "intermediate_size": 32,
 		"vocab_size": 100, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 64,
 		"linear_num_key_heads": 1, "linear_num_value_heads": 1}`
+	sandwichConfig = `{"model_type": "gemma4_text", "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 100,
+		"num_attention_heads": 1, "num_key_value_heads": 1, "global_head_dim": 32, "max_position_embeddings": 64,
+		"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 100, "final_logit_softcapping": 30}`
 	splittableConfig = `{"architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16", "num_hidden_layers": 2,
 		"hidden_size": 32, "intermediate_size": 32, "vocab_size": 100, "num_attention_heads": 2, "max_position_embeddings": 64}`
 )
@@ -62,7 +65,7 @@ func admit(s *step.Step, n int, sampling step.Sampling) {
 }
 
 func TestAStepAllocatesNothing(t *testing.T) {
-	for _, modelConfig := range []string{tinyConfig, hybridConfig} {
+	for _, modelConfig := range []string{tinyConfig, hybridConfig, sandwichConfig} {
 		b := openConfig(t, modelConfig, plan.Options{MaxSeqs: 2, MaxStepTokens: 16, Quantization: "int8", KVCacheDType: "fp8"})
 		for _, tokens := range []int{1, 5} { // a graph, and launches
 			var s step.Step

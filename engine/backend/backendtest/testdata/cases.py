@@ -191,7 +191,7 @@ SMALL = [
         shape("gemma4_text", 48, 48, 2, 1, head_dim=64, global_head_dim=128, final_logit_softcapping=5.0)
         | gemma("ssfsf", 18, num_kv_shared_layers=2, use_double_wide_mlp=True, tie_word_embeddings=True)
         | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 67},
-        length=49,
+        length=56,
         wrapper="gemma4",
     ),
     Case(
@@ -199,7 +199,7 @@ SMALL = [
         shape("gemma4_text", 48, 64, 4, 2, head_dim=32, global_head_dim=64, hidden_size_per_layer_input=0)
         | gemma("sf", 21, attention_k_eq_v=True, num_global_key_value_heads=1, tie_word_embeddings=True)
         | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32},
-        length=49,
+        length=56,
     ),
     Case(
         "gemma4-unified-wide-heads",
