@@ -12,10 +12,12 @@
 #pragma once
 
 #include "linear.cuh"
+#include "residual.cuh"
 
 struct GemvArgs {
   Weights w;
   Inputs in;
+  NormedSum sum;           // unless its out is null, it and its next norm stand in for in.x
   const uint16_t* places;  // in place of in.order: the column of each input; may be null
   Outputs out;
   int rows;
@@ -67,18 +69,33 @@ struct Gemv : Block<kPrepareThreads, kWholeSM> {
     await_copies<0>();
   }
 
-  // Without a norm, each thread prepares in place the columns that it copied.
+  // Every block works out the whole sum, which costs less than a launch, and the first stores it.
+  static DEVICE void sum_rows(const Args& a, Shared& shared, int width) {
+    for (int row = 0; row < a.rows; row++) {
+      Half* to = shared.x + row * (width + 8);
+      a.sum.add<kThreads>(row, a.w.k, width, blockIdx.x == 0, &shared.scratch[1][0].x, [&](int col, float (&v)[8]) { place(a, to, col, narrow8<T>(v)); });
+    }
+  }
+
+  static DEVICE void place(const Args& a, Half* row, int col, const uint4& values) {
+    if (a.places) return scatter(row, as<uint4>(a.places + col), values);
+    as<uint4>(row + col) = values;
+  }
+
+  // Without a norm, each thread prepares in place the columns that it brought.
   static DEVICE void load_x(const Args& a, Shared& shared, int width) {
     Inputs in = a.in;
     in.order = nullptr;  // which leaves the gather out of this kernel
-    if (!a.in.norm) copy_rows(a, shared, width);
+    if (a.sum.out) {
+      sum_rows(a, shared, width);
+    } else if (!a.in.norm) {
+      copy_rows(a, shared, width);
+    }
     for (int row = 0; row < a.rows && !a.in.plain(); row++) {
       Half* to = shared.x + row * (width + 8);
       const void* from = a.in.norm ? a.in.row(row, a.w.k) : to;
       prepare_row<T>(in, from, a.w.k, width, shared.scratch[row % 2], [&](int col, float (&v)[8], float scale) {
-        const uint4 values = narrow_inputs<T>(a.in, v, scale);
-        if (a.places) return scatter(to, as<uint4>(a.places + col), values);
-        as<uint4>(to + col) = values;
+        place(a, to, col, narrow_inputs<T>(a.in, v, scale));
       });
     }
     sync_block();
@@ -140,6 +157,7 @@ struct Gemv : Block<kPrepareThreads, kWholeSM> {
       if (++ahead_record == records) ahead_record = 0, source_tile = list.tile(++ahead_tile);
     };
     prefetch_inputs(a.in, a.w.k);
+    if (a.sum.out) a.sum.prefetch<kThreads>(a.w.k);
     for (int col = threadIdx.x * 64; col < a.w.k && a.places; col += kThreads * 64) prefetch_l2(a.places + col);
     float2 affine = {};
     if (static_cast<int>(threadIdx.x) < tiles * kTileRows) affine = list.affine<Source>(a.w, a.out, threadIdx.x);

@@ -100,9 +100,6 @@ type product struct {
 
 // Linear launches l, each part with the kernels that suit its shape.
 func (q *Queue) Linear(l Linear) {
-	if l.Sum.Out != 0 {
-		l = q.sumFor(l)
-	}
 	if l.Output == ToSwiGLU && !q.fusesSwiGLU(l) {
 		out, n := l.Y, 0
 		for _, w := range l.W {
@@ -113,6 +110,9 @@ func (q *Queue) Linear(l Linear) {
 		q.swiGLU(out, l.Ungated, l.Rows, n/2, l.Gate)
 		return
 	}
+	if l.Sum.Out != 0 {
+		l = q.sumFor(l)
+	}
 	if len(l.W) > 1 {
 		q.finish() // each part reads the inputs anew
 	}
@@ -121,7 +121,7 @@ func (q *Queue) Linear(l Linear) {
 		p := q.part(l, w, first)
 		switch q.choose(l, p) {
 		case choose.Gemv:
-			q.gemv(p)
+			q.gemv(p, l.Sum)
 		case choose.Gemm:
 			q.gemm(p, routing{})
 		case choose.Wgmm:
@@ -184,22 +184,33 @@ func (q *Queue) productKernel(name string, f *pack.Format, size int) kernelName 
 	return kernelName{module: module, name: name, source: f.Name, size: size, dtype: q.dtype}
 }
 
-func (q *Queue) gemv(p product) {
+// preparesInGemv reports whether every block should prepare the rows in turn, which beats a kernel of its own only for the fewest.
+func (p *product) preparesInGemv() bool {
+	if p.Format.Layout.Inputs != (quant.Inputs{}) {
+		return p.Rows <= 2 && p.places == 0
+	}
+	return p.Rows <= 2 || p.in.norm == 0
+}
+
+func (q *Queue) gemv(p product, sum AddNormed) {
 	type args struct {
 		w      weightArgs
 		in     inputArgs
+		sum    normedSumArgs
 		places Ptr
 		out    outputArgs
 		rows   int32
 		choose.GemvPlan
 	}
-	// Every block prepares the rows in turn, which beats a kernel of its own only for the fewest.
-	if p.Rows > 2 && p.in.norm != 0 || p.Format.Layout.Inputs != (quant.Inputs{}) && (p.Rows > 2 || p.places != 0) {
+	summed := sum.args(Norm{p.in.norm, p.in.eps})
+	if sum.Out != 0 {
+		p.in.norm = 0
+	} else if !p.preparesInGemv() {
 		p.in, p.places = inputArgs{x: q.plainInputs(p)}, 0
 	}
 	p.in.order = 0
 	plan, _ := choose.GemvFor(q.card, p.Shape)
-	launch(q, q.productKernel("gemv", p.Format, 0), int(plan.Blocks), 1, args{p.w, p.in, p.places, p.out, int32(p.Rows), plan})
+	launch(q, q.productKernel("gemv", p.Format, 0), int(plan.Blocks), 1, args{p.w, p.in, summed, p.places, p.out, int32(p.Rows), plan})
 }
 
 func (q *Queue) libraryProduct(p product) {

@@ -26,8 +26,10 @@ type productCase struct {
 	rows, n, k              int
 	output                  cuda.Output
 	biased, normed, ordered bool
-	layouts                 []quant.Example
-	gate                    op.Gate
+	// summed has the normed inputs come from a cuda.AddNormed.
+	summed  bool
+	layouts []quant.Example
+	gate    op.Gate
 }
 
 func TestDenseProductsMatchTheReference(t *testing.T) {
@@ -160,8 +162,16 @@ func (r *rig) operands(c productCase) (cuda.Linear, []float32) {
 	n, x := c.n*len(c.layouts), r.random(c.rows*c.k, 1)
 	l := cuda.Linear{X: r.putHalves(x), Rows: c.rows, K: c.k, Output: c.output, By: c.by, Prepared: r.poisoned(len(x)), Ungated: r.poisoned(c.rows * n)}
 	if c.normed {
+		if l.X = put(r, x); c.summed {
+			l.Sum, x = r.normedSum(c.rows, c.k, []float32{0.7})
+			l.X = l.Sum.Out
+			r.checkAtEnd(l.X, x)
+		}
 		scale := r.random(c.k, 1)
-		l.X, l.Norm, x = put(r, x), cuda.Norm{Scale: put(r, scale), Eps: 0.5}, ref.RMSNorm(x, scale, 0.5)
+		l.Norm, x = cuda.Norm{Scale: put(r, scale), Eps: 0.5}, ref.RMSNorm(x, scale, 0.5)
+	}
+	for i := 0; c.summed && c.rows <= 2 && i < len(x); i++ { // gemv holds them in 16 bits before it rounds them to 8
+		x[i] = r.dtype.Round(x[i])
 	}
 	var parts []ref.Part
 	for _, example := range c.layouts {

@@ -1,74 +1,25 @@
 // The row-by-row kernels of models that normalise what they add to the residual stream.
 //
 // Bound   Memory for many rows, latency for few.
-// Layout  What joins the stream is fp32, as the stream is: Gemma's passes 65,504.
 // Needs   Widths are multiples of 8.
-// Oracle  ref.AddNormed, ref.RMSNorm, ref.Scale, ref.Gated.
+// Oracle  ref.AddNormed, ref.Scale, ref.Gated.
 #include "gate.cuh"
+#include "residual.cuh"
 
-// AddNormed holds a row in registers, and also applies the norm of the product that follows.
 template <class T, int kThreadCount>
 struct AddNormed : Block<kThreadCount, 2 * kThreadCount / 32 * sizeof(float), 1024 / kThreadCount> {
-  static constexpr int kPasses = 2, kWarpCount = kThreadCount / 32;
-  using Values = float[kPasses][8];
-
   struct Args {
-    float* out;
-    const float *residual, *delta;  // residual may be null
-    const float *norm, *gain;       // gain may be null
-    Half* normed;                   // unless null, takes next_norm of out
-    const float* next_norm;
-    float eps, next_eps;
+    NormedSum sum;
+    Half* normed;  // takes the result of the next norm
     int width;
   };
 
-  template <class Visit>
-  static DEVICE void each_pass(const Args& a, Visit visit) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; pass++) {
-      const int col = (pass * kThreadCount + threadIdx.x) * 8;
-      if (col < a.width) visit(pass, col);
-    }
-  }
-
-  static DEVICE float inverse_rms(const Values& v, int width, float eps, float* scratch) {
-    float squares = 0.f;
-#pragma unroll
-    for (auto& run : v) squares += sum_squares(run);
-    return rsqrtf(reduce_block<kWarpCount>(squares, Sum{}, scratch) / width + eps);
-  }
-
   static DEVICE void run(const Args& a) {
     release_next();
-    Values x = {}, delta = {}, scale = {};
-    each_pass(a, [&](int pass, int col) {
-      load8(scale[pass], a.norm + col);
-      if (a.normed) prefetch_l2(a.next_norm + col);
-    });
-    const float gain = a.gain ? *a.gain : 1.f;
-    const int64_t row = int64_t{blockIdx.x} * a.width;
+    a.sum.template prefetch<kThreadCount>(a.width);
     await_previous();
-
-    each_pass(a, [&](int pass, int col) {
-      load8(delta[pass], a.delta + row + col);
-      if (a.residual) load8(x[pass], a.residual + row + col);
-    });
-    const float inverse = inverse_rms(delta, a.width, a.eps, shared_memory<float>());
-    each_pass(a, [&](int pass, int col) {
-      float(&v)[8] = x[pass];
-#pragma unroll
-      for (int i = 0; i < 8; i++) v[i] = (v[i] + delta[pass][i] * inverse * scale[pass][i]) * gain;
-      if (a.normed) load8(scale[pass], a.next_norm + col);
-#pragma unroll
-      for (int i = 0; i < 8; i += 4) as<float4>(a.out + row + col + i) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
-    });
-    if (!a.normed) return;
-
-    const float next_inverse = inverse_rms(x, a.width, a.next_eps, shared_memory<float>() + kWarpCount);
-    each_pass(a, [&](int pass, int col) {
-#pragma unroll
-      for (int i = 0; i < 8; i++) x[pass][i] = x[pass][i] * scale[pass][i] * next_inverse;
-      store8<T>(a.normed + row + col, x[pass]);
+    a.sum.template add<kThreadCount>(blockIdx.x, a.width, a.width, true, shared_memory<float>(), [&](int col, float (&v)[8]) {
+      store8<T>(a.normed + int64_t{blockIdx.x} * a.width + col, v);
     });
   }
 };

@@ -21,24 +21,40 @@ var addNormedWidths = []int{512, 4096, choose.MaxNormedWidth}
 // AddNormed launches a.
 func (q *Queue) AddNormed(rows int, a AddNormed) { q.addNormed(rows, a, 0, Norm{}) }
 
-// addNormed also writes a norm of the result in 16 bits, unless normed is zero.
-func (q *Queue) addNormed(rows int, a AddNormed, normed Ptr, next Norm) {
-	type args struct {
-		out, residual, delta, norm, gain, normed, nextNorm Ptr
-		eps, nextEps                                       float32
-		width                                              int32
-	}
-	size := addNormedWidths[slices.IndexFunc(addNormedWidths, func(width int) bool { return a.Width <= width })]
-	launch(q, kernelName{module: "residual", name: "add_normed", size: size, dtype: q.dtype}, rows, 1, args{
-		a.Out, a.Residual, a.Delta, a.Norm.Scale, a.Gain, normed, next.Scale, a.Norm.Eps, next.Eps, int32(a.Width),
-	})
+// normedSumArgs is the kernels' NormedSum.
+type normedSumArgs struct {
+	out, residual, delta, norm, gain, nextNorm Ptr
+	eps, nextEps                               float32
 }
 
-// sumFor launches l.Sum, and returns what is left to do of l.
+func (a *AddNormed) args(next Norm) normedSumArgs {
+	return normedSumArgs{a.Out, a.Residual, a.Delta, a.Norm.Scale, a.Gain, next.Scale, a.Norm.Eps, next.Eps}
+}
+
+// addNormed also writes the next norm of the result in 16 bits, if there is one.
+func (q *Queue) addNormed(rows int, a AddNormed, normed Ptr, next Norm) {
+	type args struct {
+		sum    normedSumArgs
+		normed Ptr
+		width  int32
+	}
+	size := addNormedWidths[slices.IndexFunc(addNormedWidths, func(width int) bool { return a.Width <= width })]
+	launch(q, kernelName{module: "residual", name: "add_normed", size: size, dtype: q.dtype}, rows, 1, args{a.args(next), normed, int32(a.Width)})
+}
+
+// sumFor launches l.Sum unless gemv will work it out, and returns what is left to do of l.
 func (q *Queue) sumFor(l Linear) Linear {
-	if slices.ContainsFunc(l.W, Weights.preparesInputs) {
+	folds := true
+	for _, w := range l.W {
+		p := q.part(l, w, 0)
+		folds = folds && q.choose(l, p) == choose.Gemv && p.preparesInGemv()
+	}
+	switch {
+	case folds:
+		return l
+	case slices.ContainsFunc(l.W, Weights.preparesInputs):
 		q.AddNormed(l.Rows, l.Sum)
-	} else {
+	default:
 		q.addNormed(l.Rows, l.Sum, l.Prepared, l.Norm)
 		l.X, l.Norm = l.Prepared, Norm{}
 	}
