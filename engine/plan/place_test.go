@@ -121,6 +121,16 @@ func TestBadSplitsAreRefusedWithOneThatWorks(t *testing.T) {
 	}
 }
 
+func TestLayersThatShareCachesSplitOnlyByTensors(t *testing.T) {
+	m := shaped(t, `"model_type":"gemma4_text","num_hidden_layers":18,"num_kv_shared_layers":6`)
+	if _, err := Place(m, cards(24, 24), Options{PipelineParallel: 2}); err == nil || !strings.Contains(err.Error(), "whose layers share caches or embeddings; it fits with") {
+		t.Errorf("got %v", err)
+	}
+	if p, err := Place(m, cards(7, 7), Options{}); err != nil || p.Split.Width() != 2 {
+		t.Errorf("on two cards without NVLink: got %+v, %v", p, err)
+	}
+}
+
 func TestRanksHoldEvenSharesOfALargeModel(t *testing.T) {
 	for _, format := range []string{"", awq, actOrder} {
 		m := shaped(t, seventyB+`,"num_hidden_layers":12`+format)

@@ -48,7 +48,7 @@ func (s shape) check(whole *op.Program) error {
 		return refuse("--tensor-parallel-size", s.width, "is more than the %d that this model allows, as each rank needs %s", most, need)
 	}
 	if s.stages > 1 && whole.Entangled() {
-		return refuse("--pipeline-parallel-size", s.stages, "cannot serve this model, whose layers share caches or embeddings; use --tensor-parallel-size")
+		return refuse("--pipeline-parallel-size", s.stages, "cannot serve this model, whose layers share caches or embeddings")
 	}
 	if layers := whole.Layers(); s.stages > layers {
 		return refuse("--pipeline-parallel-size", s.stages, "is more than the model's %s, and each stage needs one", english.Plural(layers, "layer", ""))

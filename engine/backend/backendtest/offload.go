@@ -8,7 +8,7 @@ func RunOffload(t *testing.T, c Config) {
 	one, all := c, c
 	one.Options.CPUMoE, all.Options.CPUMoE = 1, 99
 	room := size{slots: 4, stepTokens: pick(c, 512, 64)}
-	for _, name := range pick(c, []string{"gpt-oss", "mixtral", "qwen3-moe-stacked-partly-dense", "qwen3.5-moe"}, []string{"gpt-oss"}) {
+	for _, name := range pick(c, []string{"gpt-oss", "mixtral", "qwen3-moe-stacked-partly-dense", "qwen3.5-moe", "gemma4-experts"}, []string{"gpt-oss"}) {
 		t.Run(name+"/one", func(t *testing.T) { one.match(t, builtIn(t, name), room, []schedule{chunked}) })
 		t.Run(name+"/all", func(t *testing.T) { all.match(t, builtIn(t, name), room, []schedule{batched}) })
 	}

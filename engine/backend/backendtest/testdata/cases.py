@@ -226,8 +226,9 @@ SMALL = [
 ]
 
 CUT = {"vocab_size": 8195, "max_position_embeddings": 32768}
+TIED = {"tie_word_embeddings": True}
 
-# Two layers of Llama-3.1-8B, Mistral-7B, Qwen2.5-7B, Qwen3-4B and Qwen3.5-9B.
+# A few layers of each of some real models.
 # Mistral's window is narrowed so that the text passes it.
 WIDE = [
     Case("llama-3.1-8b", shape("llama", 4096, 14336, 32, 8, rms_norm_eps=1e-5, **llama3_rope(8192)) | CUT, length=8300),
@@ -235,4 +236,22 @@ WIDE = [
     Case("qwen2.5-7b", shape("qwen2", 3584, 18944, 28, 4, rope_theta=1e6) | CUT, length=700, shards=2),
     Case("qwen3-4b", shape("qwen3", 2560, 9728, 32, 8, rope_theta=1e6, tie_word_embeddings=True) | CUT, length=700),
     Case("qwen3.5-9b", shape("qwen3_5_text", 4096, 12288, 16, 4, **delta(16, 32, 128, 128, 2, 2)) | CUT, length=1500),
+    Case(
+        "gemma-3-27b",
+        shape("gemma3_text", 5376, 21504, 32, 16, head_dim=128, query_pre_attn_scalar=168)
+        | gemma("sf", 1024, **CUT, **TIED),
+        length=1500,
+    ),
+    Case(
+        "gemma-4-31b",
+        shape("gemma4_text", 5376, 21504, 32, 16, hidden_size_per_layer_input=0, final_logit_softcapping=30.0)
+        | gemma("sf", 1024, attention_k_eq_v=True, num_global_key_value_heads=4, **CUT, **TIED),
+        length=1500,
+    ),
+    Case(
+        "gemma-4-e2b",
+        shape("gemma4_text", 1536, 6144, 8, 1, vocab_size_per_layer_input=8195, use_double_wide_mlp=True)
+        | gemma("sfsf", 512, num_kv_shared_layers=2, **CUT, **TIED),
+        length=700,
+    ),
 ]
