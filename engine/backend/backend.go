@@ -79,8 +79,8 @@ type Open func(program *op.Program, p *plan.Plan, peers Peers, image []*os.File,
 type Lossless interface {
 	// RunExact runs and collects a step as if nothing were quantised at load and
 	// the cache had the plan's DType; Logits then reads its results. It streams
-	// each op.Matrix.Exact through scratch memory, and all layers share one cache.
-	// So the step is one span from position 0, on pages 0, 1, ... that take at most
-	// half of each pool, with nothing in flight. It spoils what the cache held.
+	// each op.Matrix.Exact through scratch memory, and the layers of a table share their
+	// keys' place. So the step is one span from position 0, on the lowest pages, which
+	// take at most half of the pool, with nothing in flight. It spoils what the cache held.
 	RunExact(s *step.Step) error
 }

@@ -96,8 +96,9 @@ func Run(d Device, program *op.Program, p *plan.Plan, tokens []int32) (Result, e
 
 // text is as much of the check's tokens as a plan has room for, in slot 0.
 type text struct {
-	tokens                []int32
-	scored, groups, vocab int
+	tokens        []int32
+	scored, vocab int
+	tables        plan.Tables
 }
 
 func newText(tokens []int32, vocab int, p *plan.Plan) text {
@@ -110,7 +111,7 @@ func newText(tokens []int32, vocab int, p *plan.Plan) text {
 		}
 	}
 	length := min(len(tokens), plan.CheckTokens, p.MaxModelLen, p.MaxStepTokens)
-	return text{tokens[:length], min(length, scoredRows, p.MaxQueries), len(p.Pages), vocab}
+	return text{tokens[:length], min(length, scoredRows, p.MaxQueries), vocab, p.Tables}
 }
 
 // step runs the positions from one up to another.
@@ -118,13 +119,7 @@ func (t text) step(from, to int) *step.Step {
 	s := &step.Step{Tokens: t.tokens[from:to], Spans: []step.Span{{Pos: from, Len: to - from}}}
 	if from == 0 {
 		s.Admits = []step.Admit{{Sampling: &step.Sampling{TopP: 1, RepetitionPenalty: 1}, Prompt: t.tokens}}
-		pages := make([]int32, (len(t.tokens)+step.PageSize-1)/step.PageSize)
-		for i := range pages {
-			pages[i] = int32(i)
-		}
-		for g := range t.groups {
-			s.Tables = append(s.Tables, step.TableUpdate{Group: g, Pages: pages})
-		}
+		s.Tables = t.tables.Lowest(len(t.tokens))
 	}
 	for pos := max(from, len(t.tokens)-t.scored); pos < to; pos++ {
 		s.Queries = append(s.Queries, step.Query{Row: pos - from})

@@ -6,7 +6,6 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/engine/plan"
 	"github.com/llmd/llmd/engine/step"
 )
@@ -14,11 +13,10 @@ import (
 func newCache(t rapid.TB, pages int, windows ...int) *Cache {
 	t.Helper()
 	p := &plan.Plan{Limits: plan.Limits{MaxModelLen: pages * step.PageSize}, PrefixCaching: true}
-	var groups []op.Group
 	for _, window := range windows {
-		groups, p.Pages = append(groups, op.Group{State: op.State{Window: window}}), append(p.Pages, pages)
+		p.Tables, p.Pages = append(p.Tables, plan.Table{Window: window}), p.Pages+pages
 	}
-	c, err := New(groups, p)
+	c, err := New(p)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -52,7 +50,7 @@ func anonymous(c *Cache) *Sequence { return new(c.NewSequence("", "", 0)) }
 
 func wantPrefix(t *testing.T, c *Cache, tokens []int32, pages int) {
 	t.Helper()
-	if got := c.longestPrefix(anonymous(c), tokens); got != pages {
+	if got, _ := c.longestPrefix(anonymous(c), tokens); got != pages {
 		t.Errorf("the hit is %d pages, want %d", got, pages)
 	}
 }
@@ -83,7 +81,7 @@ func TestAnEqualKeyWithOtherTokensMisses(t *testing.T) {
 	first, colliding := anonymous(c), anonymous(c)
 	compute(t, c, first, text(1))
 	colliding.keys = first.keys
-	if got := c.longestPrefix(colliding, text(2)); got != 0 {
+	if got, _ := c.longestPrefix(colliding, text(2)); got != 0 {
 		t.Errorf("a collision hit %d pages", got)
 	}
 }
@@ -98,26 +96,25 @@ func TestEvictionTakesTheEndOfTheLeastRecentlyUsed(t *testing.T) {
 	wantPrefix(t, c, text(4, 5, 6), 1)
 }
 
-func TestAHitIsTheLongestThatEveryGroupServes(t *testing.T) {
+func TestAHitIsTheLongestThatEveryTableServes(t *testing.T) {
 	c := newCache(t, 10, 0, 2*step.PageSize)
 	s, tokens := anonymous(c), text(1, 2, 3, 4, 5, 6)
 	compute(t, c, s, tokens)
-	for _, loss := range []struct{ group, page, want int }{
+	for _, loss := range []struct{ table, page, want int }{
 		{1, 0, 6}, // far behind the window
 		{1, 4, 4},
 		{0, 3, 3},
 		{1, 1, 0},
 	} {
-		c.pools[loss.group].forget(s.page(tokens, loss.page))
+		c.pool.forget(s.page(tokens, loss.page, loss.table))
 		wantPrefix(t, c, tokens, loss.want)
 	}
 }
 
 func TestAPoolTooSmallForTheContextIsRefused(t *testing.T) {
 	for window, need := range map[int]int{0: 63, 17: 2, 18: 3, 5000: 63} {
-		groups := []op.Group{{State: op.State{Window: window}}}
 		for _, pages := range []int{need - 1, need} {
-			_, err := New(groups, &plan.Plan{Limits: plan.Limits{MaxModelLen: 1000}, Pages: []int{pages}})
+			_, err := New(&plan.Plan{Limits: plan.Limits{MaxModelLen: 1000}, Pages: pages, Tables: plan.Tables{{Window: window}}})
 			if (err == nil) != (pages == need) {
 				t.Errorf("window %d, %d pages: %v", window, pages, err)
 			}
@@ -134,35 +131,40 @@ type holder struct {
 // audit checks that holders, counts, the free list and the index tell one story.
 func audit(t *rapid.T, c *Cache, holders []*holder) {
 	auditStates(t, c, holders)
-	for g := range c.pools {
-		p := &c.pools[g]
-		refs := map[int32]int32{}
-		for _, h := range holders {
-			table := h.tables[g]
-			if table.first != p.firstSeen(h.computed) {
+	refs, tableOf := map[int32]int32{}, map[int32]int{}
+	for _, h := range holders {
+		for i, table := range h.tables {
+			if table.first != c.tables[i].FirstSeen(h.computed) {
 				t.Fatalf("at position %d, pages are held from %d", h.computed, table.first)
 			}
 			for _, id := range table.pages[table.first:] {
-				refs[id]++
+				if refs[id]++; refs[id] > 1 && tableOf[id] != i {
+					t.Fatalf("page %d is in tables %d and %d", id, tableOf[id], i)
+				}
+				tableOf[id] = i
 			}
 		}
-		p.audit(t, refs)
+	}
+	if c.pool.audit(t, refs); len(holders) == 0 && c.surplus != 0 {
+		t.Fatalf("%d pages are to come back to an idle cache", c.surplus)
 	}
 }
 
 func (p *pool) audit(t *rapid.T, refs map[int32]int32) {
-	free := 0
-	for id := p.pages[p.ring()].after; id != p.ring(); id = p.pages[id].after {
-		if free++; refs[id] != 0 {
-			t.Fatalf("page %d is both free and held", id)
+	var lengths [lists]int
+	for l := range lists {
+		for id := p.pages[p.ring(l)].after; id != p.ring(l); id = p.pages[id].after {
+			if lengths[l]++; refs[id] != 0 || p.pages[id].list != l {
+				t.Fatalf("page %d is in list %d, but is %+v", id, l, p.pages[id])
+			}
 		}
 	}
-	if free != p.free || free+len(refs) != p.size() {
-		t.Fatalf("%d free (counted as %d) and %d held, of %d", free, p.free, len(refs), p.size())
+	if lengths != p.lengths || p.free()+len(refs) != p.size() {
+		t.Fatalf("%d free (counted as %d) and %d held, of %d", lengths, p.lengths, len(refs), p.size())
 	}
-	for id := range p.ring() {
+	for id := range int32(p.size()) {
 		pg := &p.pages[id]
-		if pg.refs != refs[id] || pg.cached != (p.find(&pg.key, &pg.tokens) == id) {
+		if pg.refs != refs[id] || (pg.list != blank) != (p.find(name{&pg.key, &pg.tokens, int(pg.table)}) == id) {
 			t.Fatalf("page %d has %d holders, but is %+v", id, refs[id], pg)
 		}
 	}
@@ -172,7 +174,7 @@ func TestPagesAlwaysAddUp(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		c := newCache(t, rapid.IntRange(4, 16).Draw(t, "pages"), rapid.SliceOfN(rapid.IntRange(0, 40), 1, 3).Draw(t, "windows")...)
 		if states := rapid.SampledFrom([]int{0, 2, 4, 12}).Draw(t, "states"); states > 0 {
-			c.states = newPool(states, 0)
+			c.states = newPool(states)
 		}
 		var holders []*holder
 		pick := func(t *rapid.T) *holder {
@@ -203,7 +205,7 @@ func TestPagesAlwaysAddUp(t *testing.T) {
 			},
 			"spoil": func(t *rapid.T) {
 				h := pick(t)
-				if c.Spoil(h.Sequence, h.tokens); c.longestPrefix(anonymous(c), h.tokens[:h.cached*step.PageSize]) != 0 && c.pools[0].window != 1 {
+				if c.Spoil(h.Sequence, h.tokens); c.Cached(anonymous(c), h.tokens[:h.cached*step.PageSize]) != 0 && c.tables[0].Window != 1 {
 					t.Fatal("a spoiled page was found")
 				}
 			},

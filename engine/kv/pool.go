@@ -17,65 +17,79 @@ type key [sha256.Size]byte
 // contents is the tokens of a full page.
 type contents = [step.PageSize]int32
 
+// name is what a cached page is found by.
+type name struct {
+	key    *key
+	tokens *contents
+	table  int
+}
+
+// list is one of the lists that a page is in while nobody holds it.
+type list uint8
+
+const (
+	blank  list = iota // not in the index
+	passed             // left behind by a window, where no hit is expected
+	kept
+	lists
+)
+
+// Passed pages are evicted first, until they are one in passedPart of those that are free.
+// So recent texts hit anywhere, and yet one long prompt cannot flush the windows of every chat.
+const passedPart = 8
+
 type page struct {
 	refs int32
-	// before and after link a page that nobody holds into the free list.
+	// before and after link a page that nobody holds into its list.
 	before, after int32
-	// A cached page is in the index, where sibling is the next of its bucket.
-	cached  bool
+	list          list
+	// A page that is not blank is in the index, where sibling is the next of its bucket.
+	table   uint8
 	sibling int32
 	key     key
 	tokens  contents
 }
 
-// pool hands out one group's pages. A free page keeps its place in the index
-// until it is handed out again, so the free list is also the order of eviction.
-// Both are linked through the pages themselves, and never allocate.
+// pool hands out pages. A free page keeps its place in the index until it is
+// handed out again, so the free lists are also the order of eviction.
+// All are linked through the pages themselves, and never allocate.
 type pool struct {
-	window int
-	// pages ends with an extra one, which closes the free list into a ring.
+	// pages ends with an extra one for each list, which closes it into a ring.
 	pages   []page
-	free    int
+	lengths [lists]int
 	buckets []int32
 }
 
-func newPool(size, window int) pool {
-	p := pool{window: window, pages: make([]page, size+1), buckets: make([]int32, 1<<bits.Len(uint(size)))}
+func newPool(size int) pool {
+	p := pool{pages: make([]page, size+int(lists)), buckets: make([]int32, 1<<bits.Len(uint(size)))}
 	for i := range p.buckets {
 		p.buckets[i] = none
 	}
-	ring := p.ring()
-	p.pages[ring].before, p.pages[ring].after = ring, ring
-	for id := range ring {
-		p.link(id, p.pages[ring].before)
+	for l := range lists {
+		ring := p.ring(l)
+		p.pages[ring].before, p.pages[ring].after = ring, ring
+	}
+	for id := int32(size) - 1; id >= 0; id-- {
+		p.link(id)
 	}
 	return p
 }
 
-func (p *pool) size() int   { return len(p.pages) - 1 }
-func (p *pool) ring() int32 { return int32(p.size()) }
+func (p *pool) size() int         { return len(p.pages) - int(lists) }
+func (p *pool) free() int         { return p.lengths[blank] + p.lengths[passed] + p.lengths[kept] }
+func (p *pool) ring(l list) int32 { return int32(p.size()) + int32(l) }
 
-// firstSeen returns the index of the first page that a position attends to.
-func (p *pool) firstSeen(pos int) int {
-	if p.window == 0 {
-		return 0
-	}
-	return max(0, pos-p.window+1) / step.PageSize
-}
-
-// mostSeen returns the most pages that any of the first n positions attends to.
-func (p *pool) mostSeen(n int) int {
-	if p.window == 0 {
-		return pagesFor(n)
-	}
-	return min(pagesFor(n), pagesFor(p.window-1)+1)
-}
-
-// take holds the least recently used free page. There must be one.
+// take holds the free page whose loss costs least. There must be one.
 func (p *pool) take() int32 {
-	id := p.pages[p.ring()].after
-	p.unindex(id)
+	from := kept
+	if p.lengths[blank] > 0 {
+		from = blank
+	} else if p.lengths[passed]*passedPart > p.free() {
+		from = passed
+	}
+	id := p.pages[p.ring(from)].after
 	p.hold(id)
+	p.unindex(id)
 	return id
 }
 
@@ -86,74 +100,93 @@ func (p *pool) hold(id int32) {
 	p.pages[id].refs++
 }
 
+// release gives back a page that a later text may want.
 func (p *pool) release(id int32) {
-	pg := &p.pages[id]
-	pg.refs--
-	switch {
-	case pg.refs > 0:
-	case pg.cached:
-		p.link(id, p.pages[p.ring()].before)
-	default: // nothing is lost by reusing it first
-		p.link(id, p.ring())
+	p.keep(id)
+	p.pass(id)
+}
+
+// pass gives back a page, which is soon evicted unless one of its holders has kept it.
+func (p *pool) pass(id int32) {
+	if p.pages[id].refs--; p.pages[id].refs == 0 {
+		p.link(id)
 	}
 }
 
-// link puts a page into the free list, behind another.
-func (p *pool) link(id, before int32) {
+// keep makes a cached page, held or not, the last to be evicted.
+func (p *pool) keep(id int32) {
+	if p.pages[id].list != blank {
+		p.hold(id)
+		p.pages[id].list = kept
+		p.pass(id)
+	}
+}
+
+// link puts a page at the end of its list. A blank one goes first, so that a light load touches little memory.
+func (p *pool) link(id int32) {
+	l := p.pages[id].list
+	before := p.ring(l)
+	if l != blank {
+		before = p.pages[before].before
+	}
 	after := p.pages[before].after
 	p.pages[id].before, p.pages[id].after = before, after
 	p.pages[before].after, p.pages[after].before = id, id
-	p.free++
+	p.lengths[l]++
 }
 
 func (p *pool) unlink(id int32) {
 	pg := &p.pages[id]
 	p.pages[pg.before].after, p.pages[pg.after].before = pg.after, pg.before
-	p.free--
+	p.lengths[pg.list]--
 }
 
-func (p *pool) bucket(k *key) *int32 {
-	return &p.buckets[binary.LittleEndian.Uint64(k[:])&uint64(len(p.buckets)-1)]
+func (p *pool) bucket(k *key, table int) *int32 {
+	return &p.buckets[(binary.LittleEndian.Uint64(k[:])+uint64(table))&uint64(len(p.buckets)-1)]
 }
 
-// find returns the cached page with this key and these tokens, or none.
-func (p *pool) find(k *key, tokens *contents) int32 {
-	id := *p.bucket(k)
-	for id != none && (p.pages[id].key != *k || p.pages[id].tokens != *tokens) {
+// has reports whether a page is still in the index, for that key and table.
+func (p *pool) has(id int32, k *key, table int) bool {
+	pg := &p.pages[id]
+	return pg.list != blank && int(pg.table) == table && pg.key == *k
+}
+
+// find returns the cached page of that name, or none.
+func (p *pool) find(n name) int32 {
+	id := *p.bucket(n.key, n.table)
+	for id != none && (!p.has(id, n.key, n.table) || p.pages[id].tokens != *n.tokens) {
 		id = p.pages[id].sibling
 	}
 	return id
 }
 
-// index makes a held page findable. It displaces a twin, which is nearer to eviction.
-func (p *pool) index(id int32, k *key, tokens *contents) {
-	p.forget(k, tokens)
-	pg, bucket := &p.pages[id], p.bucket(k)
-	pg.cached, pg.key, pg.tokens = true, *k, *tokens
+// index makes a held page findable. It takes the place of a twin, which is nearer to eviction.
+func (p *pool) index(id int32, n name) {
+	pg, bucket := &p.pages[id], p.bucket(n.key, n.table)
+	pg.list, pg.key, pg.tokens, pg.table = max(passed, p.forget(n)), *n.key, *n.tokens, uint8(n.table)
 	pg.sibling, *bucket = *bucket, id
 }
 
-// forget takes a page out of the index, if it is there.
-func (p *pool) forget(k *key, tokens *contents) {
-	id := p.find(k, tokens)
-	if id == none {
-		return
+// forget takes a page out of the index, if it is there, and returns the list that it belonged to.
+func (p *pool) forget(n name) (was list) {
+	if id := p.find(n); id != none {
+		was = p.pages[id].list
+		p.hold(id)
+		p.unindex(id)
+		p.pass(id)
 	}
-	p.unindex(id)
-	if p.pages[id].refs == 0 {
-		p.unlink(id)
-		p.link(id, p.ring())
-	}
+	return was
 }
 
+// unindex blanks a held page.
 func (p *pool) unindex(id int32) {
 	pg := &p.pages[id]
-	if !pg.cached {
+	if pg.list == blank {
 		return
 	}
-	at := p.bucket(&pg.key)
+	at := p.bucket(&pg.key, int(pg.table))
 	for *at != id {
 		at = &p.pages[*at].sibling
 	}
-	*at, pg.cached = pg.sibling, false
+	*at, pg.list = pg.sibling, blank
 }

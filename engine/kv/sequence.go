@@ -11,22 +11,26 @@ import (
 // Sequence is what the cache knows of one run of tokens. The caller keeps the
 // tokens, passes them where they are needed, and only ever appends to them.
 type Sequence struct {
-	// PromptLen places the snapshots of a recurrent state.
+	// PromptLen places the windows and the snapshots that are kept for the next turn.
 	PromptLen int
 
 	root key
 	// keys has an entry for each full page that has been hashed so far.
 	keys []key
-	// tables has an entry for each group.
+	// tables has an entry for each of the plan's.
 	tables []table
 	// cached counts the leading pages that have been offered to the index.
 	cached int
+	// hit counts those that were found there. Earlier texts agree as far as junction, and more may come.
+	hit, junction int
+	// surplus is its part of the cache's.
+	surplus int
 	// spoiled is set once the sequence's pages are not to be trusted.
 	spoiled bool
 	recurrence
 }
 
-// table lists a sequence's pages in one group. It holds those from first on,
+// table lists a sequence's pages. It holds those from first on,
 // and the back end has been told of those before sent.
 type table struct {
 	pages       []int32
@@ -41,16 +45,20 @@ func (c *Cache) NewSequence(salt, spareHash string, capacity int) Sequence {
 	s := Sequence{
 		root:   sha256.Sum256(fmt.Appendf(nil, "%q%q", salt, spareHash)),
 		keys:   make([]key, 0, pagesFor(capacity)),
-		tables: make([]table, len(c.pools)),
+		tables: make([]table, len(c.tables)),
 	}
-	for g := range s.tables {
-		s.tables[g].pages = make([]int32, 0, pagesFor(capacity))
+	for t := range s.tables {
+		s.tables[t].pages = make([]int32, 0, pagesFor(capacity))
 	}
 	return s
 }
 
-// page returns the key and the tokens of the sequence's i-th full page.
-func (s *Sequence) page(tokens []int32, i int) (*key, *contents) {
+// page names the sequence's i-th full page in a table.
+func (s *Sequence) page(tokens []int32, i, table int) name {
+	return name{s.key(tokens, i), (*contents)(tokens[i*step.PageSize:]), table}
+}
+
+func (s *Sequence) key(tokens []int32, i int) *key {
 	for n := len(s.keys); n <= i; n++ {
 		parent := &s.root
 		if n > 0 {
@@ -62,15 +70,15 @@ func (s *Sequence) page(tokens []int32, i int) (*key, *contents) {
 		}
 		s.keys = append(s.keys, sha256.Sum256(text))
 	}
-	return &s.keys[i], (*contents)(tokens[i*step.PageSize:])
+	return &s.keys[i]
 }
 
 // AppendUpdates appends the page table entries that the back end has yet to
 // see. They stay valid until the sequence is released.
 func (s *Sequence) AppendUpdates(updates []step.TableUpdate, slot int) []step.TableUpdate {
-	for g := range s.tables {
-		if t := &s.tables[g]; t.sent < len(t.pages) {
-			updates = append(updates, step.TableUpdate{Group: g, Slot: slot, First: t.sent, Pages: t.pages[t.sent:]})
+	for i := range s.tables {
+		if t := &s.tables[i]; t.sent < len(t.pages) {
+			updates = append(updates, step.TableUpdate{Table: i, Slot: slot, First: t.sent, Pages: t.pages[t.sent:]})
 			t.sent = len(t.pages)
 		}
 	}

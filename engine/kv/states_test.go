@@ -15,11 +15,11 @@ func auditStates(t *rapid.T, c *Cache, holders []*holder) {
 	}
 	refs := map[int32]int32{}
 	for _, h := range holders {
-		if refs[h.own]++; c.states.pages[h.own].cached || refs[h.own] > 1 {
+		if refs[h.own]++; c.states.pages[h.own].list != blank || refs[h.own] > 1 {
 			t.Fatalf("state %d is a sequence's own, and others may read it", h.own)
 		}
 		if h.borrowed {
-			refs[h.hit.state]++
+			refs[h.source]++
 		}
 	}
 	c.states.audit(t, refs)
@@ -27,7 +27,7 @@ func auditStates(t *rapid.T, c *Cache, holders []*holder) {
 
 func TestOneStateCannotServeAPrefixCache(t *testing.T) {
 	for _, caching := range []bool{false, true} {
-		if _, err := New(nil, &plan.Plan{States: 1, PrefixCaching: caching}); (err != nil) != caching {
+		if _, err := New(&plan.Plan{States: 1, PrefixCaching: caching}); (err != nil) != caching {
 			t.Errorf("with prefix caching %t: %v", caching, err)
 		}
 	}
@@ -37,7 +37,7 @@ func TestOneStateCannotServeAPrefixCache(t *testing.T) {
 func TestASpoiledSequenceLeavesNoSnapshot(t *testing.T) {
 	for _, spoiledAt := range []int{0, 48, -1} {
 		c, tokens := newCache(t, 10, 0), text(1, 2, 3)
-		c.states = newPool(4, 0)
+		c.states = newPool(4)
 		s := anonymous(c)
 		s.PromptLen = len(tokens)
 		c.Admit(s, tokens, 0, 0)
@@ -47,7 +47,7 @@ func TestASpoiledSequenceLeavesNoSnapshot(t *testing.T) {
 				c.Spoil(s, tokens)
 			}
 		}
-		if kept := c.states.find(s.page(tokens, 1)) != none; kept != (spoiledAt < 0) {
+		if kept := c.states.find(s.state(tokens, 2)) != none; kept != (spoiledAt < 0) {
 			t.Errorf("spoiled after %d tokens, and the snapshot is kept: %t", spoiledAt, kept)
 		}
 	}

@@ -65,12 +65,10 @@ func timesBound(t *testing.T, dir string) float64 {
 
 	s := &step.Step{
 		Admits: []step.Admit{{Sampling: &step.Sampling{TopP: 1, RepetitionPenalty: 1}, Prompt: judge.Tokens}},
-		Tables: make([]step.TableUpdate, 1), Spans: []step.Span{{Len: length}}, Tokens: judge.Tokens, Results: make([]step.Result, length),
+		Tables: p.Tables.Lowest(length), Spans: []step.Span{{Len: length}}, Tokens: judge.Tokens, Results: make([]step.Result, length),
 	}
 	for row := range length {
-		if s.Queries = append(s.Queries, step.Query{Row: row, Logprobs: true}); row%step.PageSize == 0 {
-			s.Tables[0].Pages = append(s.Tables[0].Pages, int32(row/step.PageSize))
-		}
+		s.Queries = append(s.Queries, step.Query{Row: row, Logprobs: true})
 	}
 	must(0, b.Launch(s))
 	must(0, b.Collect(s))

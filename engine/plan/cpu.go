@@ -102,7 +102,7 @@ func PlaceCPUArena(program *op.Program, p *Plan) (CPUArena, error) {
 	// A thread holds a panel of weights, a tile of attention or two rows of logits.
 	vocab := int64(program.Logits().Width)
 	a.Scratch = take(p.Device.Threads, aligned(max(cpuScratchBytes, 8*vocab+32<<10)))
-	a.Tables = take(len(program.Groups)*p.MaxSeqs, 4*int64(a.TableLen))
+	a.Tables = take(len(p.Tables)*p.MaxSeqs, 4*int64(a.TableLen))
 	a.Counts = take(p.MaxSeqs, 2*vocab)
 	a.Biases = take(p.MaxSeqs, 8*step.MaxBiases)
 	a.Masks, a.LateBiases = take(p.MaxSeqs, 4*int64(step.MaskWords(int(vocab)))), take(p.MaxSeqs, 8*step.MaxBiases)

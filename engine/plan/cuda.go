@@ -38,7 +38,7 @@ const (
 type CUDABuffers struct {
 	// Values starts at offset 0.
 	Values Values
-	// Tables, by group, is [slot][TableLen] page ids.
+	// Tables has one [slot][TableLen] of page ids for each of the plan's.
 	Tables   []int64
 	TableLen int
 	// LastTokens, Counts and Biases are the sampler's, by slot. With Tables they
@@ -81,7 +81,8 @@ type CUDABuffers struct {
 func CUDAStride(v op.Value) int { return (v.Width + 7) / 8 * 8 }
 
 // PlaceCUDABuffers lays out a CUDA worker's buffers, or says why the kernels cannot run the program.
-func PlaceCUDABuffers(program *op.Program, limits Limits) (*CUDABuffers, error) {
+func PlaceCUDABuffers(program *op.Program, p *Plan) (*CUDABuffers, error) {
+	limits := p.Limits
 	b := &CUDABuffers{
 		TableLen:    choose.CeilDiv(limits.MaxModelLen, step.PageSize),
 		RoPE:        map[*op.RoPE]struct{ InvFreq, Angles int64 }{},
@@ -129,9 +130,11 @@ func PlaceCUDABuffers(program *op.Program, limits Limits) (*CUDABuffers, error) 
 	slots := int64(limits.MaxSeqs)
 	b.State = b.Bytes
 	b.InputBytes = CUDAPatches*8 + limits.MaxStepTokens*rowBytes + limits.MaxQueries*queryBytes + alignment
+	for range p.Tables {
+		b.Tables = append(b.Tables, take(slots*int64(b.TableLen)*4))
+	}
 	var shares, arrivals int64
 	for _, h := range b.Heads {
-		b.Tables = append(b.Tables, take(slots*int64(b.TableLen)*4))
 		if h.KV == 0 {
 			continue
 		}
@@ -265,7 +268,7 @@ func cudaCanRun(o op.Op) error {
 }
 
 func cudaNeeds(program *op.Program, p *Plan) (buffers, reserve int64, err error) {
-	b, err := PlaceCUDABuffers(program, p.Limits)
+	b, err := PlaceCUDABuffers(program, p)
 	if err != nil {
 		return 0, 0, err
 	}

@@ -93,6 +93,7 @@ func fit(m *model.Model, t target, o Options) (*Plan, error) {
 	p.noteCache(program)
 	pl.noteSizes(p, m)
 	pl.noteStates(p)
+	p.noteWindows()
 	if from := converted(program, dtype); from != "" {
 		p.note("Weights stored as %s are converted to %s.", from, dtype)
 	}
@@ -184,14 +185,12 @@ func (pl planner) growCache(p *Plan) {
 	for rank, part := range p.Ranks {
 		total, cache := pl.budgets(rank)
 		rooms[rank] = min(cache.bytes, total.bytes-(part.TotalBytes()-part.CacheBytes))
-		for _, g := range pl.programs[rank].Groups {
-			if g.Layers > 0 {
-				most = max(most, int(min(rooms[rank]/PageBytes(g, p.CacheDType), math.MaxInt32))) // page ids are 32-bit
-			}
+		if page := p.Tables.pageBytes(pl.programs[rank], p.CacheDType); page > 0 {
+			most = max(most, int(min(rooms[rank]/page, math.MaxInt32))) // page ids are 32-bit
 		}
 	}
 	if !pl.cacheIsSet() {
-		most = pages(defaultCacheTokens)
+		most = p.usualPages(pl.whole)
 	}
 	pl.sizeCache(p, sort.Search(most, func(i int) bool {
 		pl.sizeCache(p, i+1)
@@ -199,34 +198,13 @@ func (pl planner) growCache(p *Plan) {
 	}))
 }
 
-// sizeCache gives each group room for one whole sequence, and for that many
-// pages of shorter ones. A windowed group gets no more than its slots can use,
-// unless it is all the cache there is.
+// sizeCache gives the pool that many pages, or the least that it needs.
 func (pl planner) sizeCache(p *Plan, want int) {
-	p.Pages = make([]int, len(pl.whole.Groups))
-	for i, g := range pl.whole.Groups {
-		least, most := pages(p.MaxModelLen), want
-		if g.Window > 0 {
-			// A window, and a step, may each start and end inside a page.
-			window, steps := pages(g.Window)+2, pages(p.Split.StepsInFlight()*p.MaxStepTokens)
-			least = min(least, window+steps)
-			if len(pl.whole.Groups) > 1 {
-				most = min(want, p.MaxSeqs*window+steps)
-			}
-		}
-		if p.Lossy() { // the check's exact run takes half of each pool
-			least = max(least, 2*pages(min(CheckTokens, p.MaxModelLen, p.MaxStepTokens)))
-		}
-		p.Pages[i] = max(least, most)
-	}
-	p.States = pl.statesFor(p, want)
+	p.Pages, p.States = max(want, p.leastPages()), pl.statesFor(p, want)
 	for rank, program := range pl.programs {
-		p.Ranks[rank].CacheBytes = int64(p.States) * StateBytes(program.Recurrent, pl.kind())
-		for i, g := range program.Groups {
-			p.Ranks[rank].CacheBytes += int64(p.Pages[i]) * PageBytes(g, p.CacheDType)
-		}
+		p.Ranks[rank].CacheBytes = p.PoolBytes(program) + int64(p.States)*StateBytes(program.Recurrent, pl.kind())
 	}
-	p.CacheTokens = max(want, pages(p.MaxModelLen)) * step.PageSize
+	p.CacheTokens = p.cacheTokens()
 }
 
 // budget is a limit on memory, and the words that explain it.

@@ -70,24 +70,6 @@ func TestDefaultsAndTheirNotes(t *testing.T) {
 	}
 }
 
-func TestWindowedGroupsHoldOnlyWhatTheyCanUse(t *testing.T) {
-	for _, c := range []struct {
-		keys    string
-		options Options
-		pages   []int
-	}{
-		{mixed, Options{MaxSeqs: 2}, []int{8192, 2*66 + 512}},
-		{mixed, Options{}, []int{8192, 4096}},
-		{`"model_type":"mistral"`, Options{MaxSeqs: 2}, []int{4096}},
-		{`"model_type":"mistral"`, Options{KVCacheBytes: 2 * gib}, []int{1024}},
-	} {
-		p, err := New(shaped(t, c.keys), idle(CUDA, 80*gib), c.options)
-		if err != nil || p.MaxModelLen != 131072 || !slices.Equal(p.Pages, c.pages) {
-			t.Errorf("%+v: got %+v, %v", c.options, p, err)
-		}
-	}
-}
-
 func TestBadOptionsAreRefusedByFlag(t *testing.T) {
 	m, card := shaped(t, eightB), Device{Kind: CUDA, TotalBytes: 80 * gib, FreeBytes: 40 * gib}
 	for says, o := range map[string]Options{
@@ -198,12 +180,10 @@ func TestEveryPlanFitsAndEveryRemedyWorks(t *testing.T) {
 		}
 
 		state := StateBytes(m.Program(16).Recurrent, d.Kind)
-		cache, page := int64(p.States)*state, state
-		for i, g := range m.Program(p.MaxModelLen).Groups {
-			cache, page = cache+int64(p.Pages[i])*PageBytes(g, p.CacheDType), page+PageBytes(g, p.CacheDType)
-			if g.Window == 0 && p.Pages[i]*16 < p.MaxModelLen || p.Pages[i]*16 < min(p.MaxModelLen, g.Window+p.MaxStepTokens) {
-				t.Fatalf("group %d cannot hold a sequence: %+v", i, p)
-			}
+		pool := p.PoolBytes(m.Program(p.MaxModelLen))
+		cache, page := int64(p.States)*state+pool, state+pool/int64(p.Pages)
+		if p.Pages < p.Tables.Held(p.MaxModelLen, p.MaxStepTokens) || p.CacheTokens < p.MaxModelLen {
+			t.Fatalf("the pool cannot hold a sequence: %+v", p)
 		}
 		spare := d.FreeBytes - p.TotalBytes()
 		switch {

@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/llmd/llmd/engine/op"
-	"github.com/llmd/llmd/engine/step"
 	"github.com/llmd/llmd/quant"
 )
 
@@ -166,13 +165,3 @@ func (im *Image) Parts(m *op.Matrix) []PlacedPart { return im.matrices[m] }
 
 // Vector returns the offset of one of the program's vectors.
 func (im *Image) Vector(v *op.Vector) int64 { return im.vectors[v] }
-
-// PageBytes returns the size of one page of a group: its keys and values in all
-// layers, and in an 8-bit cache their scales.
-func PageBytes(g op.Group, cache quant.DType) int64 {
-	head := g.HeadDim * cache.Size()
-	if !cache.Dense() {
-		head += 4
-	}
-	return int64(g.Layers) * 2 * int64(g.KVHeads) * step.PageSize * int64(head)
-}

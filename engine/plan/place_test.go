@@ -218,13 +218,10 @@ func TestEveryRankFitsAndEveryRemedyWorks(t *testing.T) {
 			t.Fatalf("%v, or the plan changed on its way as JSON", err)
 		}
 		for rank := range s.size() {
-			own, cache := sent.For(rank), int64(0)
+			own := sent.For(rank)
 			program := own.Program(m)
-			for i, g := range program.Groups {
-				cache += int64(own.Pages[i]) * PageBytes(g, own.CacheDType)
-			}
 			most := min(int64(max(o.GPUMemoryUtilization, 0.9)*float64(own.Device.TotalBytes)), own.Device.FreeBytes)
-			if own.TotalBytes() > most || cache != own.CacheBytes || PlaceWeights(program, own.DType, PackingFor(CUDA)).Bytes != own.WeightBytes {
+			if own.TotalBytes() > most || own.PoolBytes(program) != own.CacheBytes || PlaceWeights(program, own.DType, PackingFor(CUDA)).Bytes != own.WeightBytes {
 				t.Fatalf("rank %d may hold %d bytes, and has %+v", rank, most, own)
 			}
 		}

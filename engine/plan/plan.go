@@ -65,11 +65,12 @@ type Plan struct {
 	// checkpoint's, or else their largest magnitude over the type's (448, 57,344, 127).
 	// A value is divided by its scale, clamped, and rounded to the nearest, ties to even.
 	CacheDType quant.DType
-	// Pages is the size of each group's pool, in the order of op.Program.Groups.
-	Pages []int
+	// Pages is the size of the pool that all Tables draw on.
+	Pages  int
+	Tables Tables
 	// States is the size of the pool of recurrent states and their snapshots, which CacheBytes includes.
 	States int `json:",omitempty"`
-	// CacheTokens is the number of tokens that the cache holds.
+	// CacheTokens is the number of tokens that the cache holds, in texts of MaxModelLen.
 	CacheTokens   int
 	PrefixCaching bool
 	// Eager turns CUDA graphs off.

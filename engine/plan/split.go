@@ -25,7 +25,7 @@ func (s Split) Stage(rank int) int { return rank / s.Width() }
 func (s Split) Samples(rank int) bool { return s.Stage(rank) == s.Stages()-1 }
 
 // StepsInFlight is the most steps that may be launched and not collected: one for
-// each stage, and one that waits. A windowed pool has room for that many.
+// each stage, and one that waits. A windowed layer has room for that many.
 func (s Split) StepsInFlight() int { return s.Stages() + 1 }
 
 // Part is what differs between the plans of a group's ranks.

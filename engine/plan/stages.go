@@ -43,6 +43,7 @@ func (pl *planner) cut(layers []int) {
 		pl.programs = append(pl.programs, program)
 		pl.base.Ranks = append(pl.base.Ranks, Part{Device: d, WeightBytes: image.Bytes, WeightBytesPerToken: image.Bytes - image.lookedUp - image.unchosen})
 	}
+	pl.base.Tables = dealTables(pl.programs, pl.base.CacheDType)
 	if pl.base.CPUMoE > 0 {
 		pl.placeRAM()
 	}

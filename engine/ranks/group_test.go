@@ -120,7 +120,7 @@ func drawStep(t *rapid.T) *step.Step {
 			sampling := rapid.Make[step.Sampling]().Draw(t, "sampling") // so a new field cannot be forgotten
 			sampling.TopK, tokens = int(int32(sampling.TopK)), numbers.Draw(t, "tokens")
 			s.Admits = append(s.Admits, step.Admit{Slot: slot, Sampling: &sampling, Prompt: tokens, Output: numbers.Draw(t, "output")})
-			s.Tables = append(s.Tables, step.TableUpdate{Group: 1, Slot: slot, First: 2, Pages: numbers.Draw(t, "pages")})
+			s.Tables = append(s.Tables, step.TableUpdate{Table: 1, Slot: slot, First: 2, Pages: numbers.Draw(t, "pages")})
 		}
 		s.Spans = append(s.Spans, step.Span{Slot: slot, Row: len(s.Tokens), Pos: 7, Len: len(tokens)})
 		s.Tokens = append(s.Tokens, tokens...)

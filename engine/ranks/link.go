@@ -145,7 +145,7 @@ func (f *frame) tokens(v *[]int32) { list(f, v, func(f *frame, token *int32) { w
 func (f *frame) step(s *step.Step) {
 	list(f, &s.Admits, (*frame).admit)
 	list(f, &s.Tables, func(f *frame, u *step.TableUpdate) {
-		f.ints(&u.Group, &u.Slot, &u.First)
+		f.ints(&u.Table, &u.Slot, &u.First)
 		f.tokens(&u.Pages)
 	})
 	f.tokens(&s.Tokens)

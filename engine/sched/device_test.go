@@ -33,13 +33,13 @@ func firstSeen(window, pos int) int {
 	return max(0, pos-window+1)
 }
 
-func toyCell(c Config, token int32, pos int, read func(group, pos int) uint64) uint64 {
+func toyCell(c Config, token int32, pos int, read func(table, pos int) uint64) uint64 {
 	if token == poison {
 		return nonFinite
 	}
 	cell := mix(uint64(token), uint64(pos))
-	for g, group := range c.Groups {
-		for j := firstSeen(group.Window, pos); j < pos; j++ {
+	for g, table := range c.Plan.Tables {
+		for j := firstSeen(table.Window, pos); j < pos; j++ {
 			cell = mix(cell, read(g, j))
 		}
 	}
@@ -148,15 +148,10 @@ func solo(c Config, r Request) (o outcome) {
 	return o
 }
 
-type pageID struct {
-	group int
-	page  int32
-}
-
 type slotState struct {
 	step.Admit
 	sampled int32
-	tables  map[[2]int]int32 // by group and index
+	tables  map[[2]int]int32 // by table and index
 }
 
 // device runs the toy model, and holds the scheduler to the contract of package
@@ -164,19 +159,19 @@ type slotState struct {
 type device struct {
 	t rapid.TB
 	Config
-	cells    map[pageID]*[step.PageSize]uint64
+	cells    map[int32]*[step.PageSize]uint64
 	states   map[int32]toyState
 	slots    []slotState
 	launched []*step.Step
 	// lastUse holds the number of the step that last used a page, and the slot.
-	lastUse map[pageID][2]int
+	lastUse map[int32][2]int
 	// collected counts steps, and collectedAtLaunch holds what it was at each launch.
 	collected         int
 	collectedAtLaunch []int
 }
 
 func newDevice(t rapid.TB, c Config) *device {
-	return &device{t: t, Config: c, states: map[int32]toyState{}, cells: map[pageID]*[step.PageSize]uint64{}, slots: make([]slotState, c.Plan.MaxSeqs), lastUse: map[pageID][2]int{}}
+	return &device{t: t, Config: c, states: map[int32]toyState{}, cells: map[int32]*[step.PageSize]uint64{}, slots: make([]slotState, c.Plan.MaxSeqs), lastUse: map[int32][2]int{}}
 }
 
 func (d *device) require(ok bool, rule string) {
@@ -211,18 +206,17 @@ func (d *device) launch(s *step.Step) {
 	d.launched, d.collectedAtLaunch = append(d.launched, s), append(d.collectedAtLaunch, d.collected)
 }
 
-func (d *device) cell(slot, group, pos int, write bool) *uint64 {
-	page, ok := d.slots[slot].tables[[2]int{group, pos / step.PageSize}]
-	d.require(ok && page >= 0 && int(page) < d.Plan.Pages[group], "a table entry that is followed is set")
-	id := pageID{group, page}
-	if last, used := d.lastUse[id]; used && write && last[1] != slot {
+func (d *device) cell(slot, table, pos int, write bool) *uint64 {
+	page, ok := d.slots[slot].tables[[2]int{table, pos / step.PageSize}]
+	d.require(ok && page >= 0 && int(page) < d.Plan.Pages, "a table entry that is followed is set")
+	if last, used := d.lastUse[page]; used && write && last[1] != slot {
 		d.require(last[0] < d.collectedAtLaunch[d.collected], "a page in flight is not reused")
 	}
-	d.lastUse[id] = [2]int{d.collected, slot}
-	if d.cells[id] == nil {
-		d.cells[id] = (*[step.PageSize]uint64)(slices.Repeat([]uint64{nonFinite}, step.PageSize))
+	d.lastUse[page] = [2]int{d.collected, slot}
+	if d.cells[page] == nil {
+		d.cells[page] = (*[step.PageSize]uint64)(slices.Repeat([]uint64{nonFinite}, step.PageSize))
 	}
-	return &d.cells[id][pos%step.PageSize]
+	return &d.cells[page][pos%step.PageSize]
 }
 
 func (d *device) collect(s *step.Step) {
@@ -234,9 +228,9 @@ func (d *device) collect(s *step.Step) {
 	for _, u := range s.Tables {
 		d.require((u.First+len(u.Pages)-1)*step.PageSize < d.Plan.MaxModelLen, "a table fits the context")
 		for i, page := range u.Pages {
-			_, set := d.slots[u.Slot].tables[[2]int{u.Group, u.First + i}]
+			_, set := d.slots[u.Slot].tables[[2]int{u.Table, u.First + i}]
 			d.require(!set, "a table entry is set once")
-			d.slots[u.Slot].tables[[2]int{u.Group, u.First + i}] = page
+			d.slots[u.Slot].tables[[2]int{u.Table, u.First + i}] = page
 		}
 	}
 	d.require(s.CheckStates(d.Plan.States) == nil, "states are in the pool, and snapshots end pages")
@@ -247,11 +241,11 @@ func (d *device) collect(s *step.Step) {
 			if token == step.Pending {
 				token = slot.sampled
 			}
-			cell := toyCell(d.Config, token, span.Pos+i, func(g, pos int) uint64 { return *d.cell(span.Slot, g, pos, false) })
+			cell := toyCell(d.Config, token, span.Pos+i, func(g, pos int) uint64 { return *d.cell(span.Slot, g, pos, false) ^ uint64(g) })
 			cell = recur(d.Config, &state, cell)
 			d.keep(s, span, i, state)
-			for g := range d.Groups {
-				*d.cell(span.Slot, g, span.Pos+i, true) = cell
+			for g := range d.Plan.Tables {
+				*d.cell(span.Slot, g, span.Pos+i, true) = cell ^ uint64(g) // so that one table's page is wrong in another
 			}
 			if next < len(s.Queries) && s.Queries[next].Row == span.Row+i {
 				q := s.Queries[next]

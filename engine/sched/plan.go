@@ -1,6 +1,7 @@
 package sched
 
 import (
+	"math"
 	"slices"
 
 	"github.com/llmd/llmd/engine/plan"
@@ -11,25 +12,31 @@ import (
 type flight struct {
 	step.Step
 	seqs, steered []*sequence
-	// short is set when a running sequence got no page, so that no newcomer takes one.
+	// short is set when a running sequence got too few pages, so that no newcomer takes one.
 	short bool
-	// decodes counts the leading spans of one token. streaming says that somebody waits for each step.
-	decodes   int
-	streaming bool
+	// decodes counts the leading spans of one token.
+	decodes int
+	// tokenWork is set in a step that is paced. Tokens that cost more add the difference to surcharge.
+	tokenWork float64
+	surcharge int
 }
+
+// spent returns how much of the budget is used.
+func (f *flight) spent() int { return len(f.Tokens) + f.surcharge }
 
 // has reports whether a prompt is in the step already.
 func (f *flight) has(q *sequence) bool { return slices.Contains(f.seqs[f.decodes:], q) }
 
-func newFlight(l plan.Limits, groups int) flight {
+func newFlight(l plan.Limits, tables int) flight {
 	return flight{
 		Step: step.Step{
-			Admits:  make([]step.Admit, 0, l.MaxSeqs),
-			Tables:  make([]step.TableUpdate, 0, l.MaxSeqs*groups),
-			Tokens:  make([]int32, 0, l.MaxStepTokens),
-			Spans:   make([]step.Span, 0, l.MaxSeqs),
-			Queries: make([]step.Query, 0, l.MaxQueries),
-			Results: make([]step.Result, 0, l.MaxQueries),
+			Admits:    make([]step.Admit, 0, l.MaxSeqs),
+			Tables:    make([]step.TableUpdate, 0, l.MaxSeqs*tables),
+			Tokens:    make([]int32, 0, l.MaxStepTokens),
+			Spans:     make([]step.Span, 0, l.MaxSeqs),
+			Snapshots: make([]step.Snapshot, 0, l.MaxStepTokens/step.PageSize+l.MaxSeqs),
+			Queries:   make([]step.Query, 0, l.MaxQueries),
+			Results:   make([]step.Result, 0, l.MaxQueries),
 		},
 		seqs: make([]*sequence, 0, l.MaxSeqs),
 	}
@@ -50,6 +57,7 @@ func (s *Scheduler) Plan() *step.Step {
 	f := &s.flights[(s.oldest+s.inFlight)%len(s.flights)]
 	f.Admits, f.Tables, f.Tokens, f.Spans, f.Queries = f.Admits[:0], f.Tables[:0], f.Tokens[:0], f.Spans[:0], f.Queries[:0]
 	f.Snapshots, f.Steers, f.steered, f.seqs, f.short = f.Snapshots[:0], f.Steers[:0], f.steered[:0], f.seqs[:0], false
+	f.tokenWork, f.surcharge = 0, 0
 
 	// Preemption shortens s.running from its end, so these loops check its length each time.
 	budget := s.limits.MaxStepTokens
@@ -60,8 +68,8 @@ func (s *Scheduler) Plan() *step.Step {
 			s.schedule(f, q, budget)
 		}
 	}
-	f.decodes, f.streaming = len(f.Tokens), s.streaming()
-	budget = min(budget, f.decodes+min(mostPromptTokens, s.paced(f, s.deepestPrompt())))
+	f.decodes = len(f.Tokens)
+	budget = min(budget, f.decodes+min(mostPromptTokens, s.pace(f)))
 	if len(s.shares) > 1 {
 		s.freeSlotsFairly()
 		s.admitWhile(f, (f.decodes+budget)/2, s.passesPrompts)
@@ -96,10 +104,12 @@ func (s *Scheduler) admitWhile(f *flight, budget int, eligible func(*sequence) b
 
 // schedule adds as much of a sequence's gap as the budget and the free pages allow.
 func (s *Scheduler) schedule(f *flight, q *sequence, budget int) {
-	want := q.fit(min(s.room(f, q, budget), s.paced(f, q.scheduled)), s.limits.MaxQueries-len(f.Queries))
+	weight := s.weight(f, q)
+	want := q.fit(int(math.Ceil(float64(s.room(f, q, budget))/weight)), s.limits.MaxQueries-len(f.Queries))
 	for want > 0 {
 		if n := s.cache.Grow(&q.pages, q.scheduled, want, len(s.running)-1); n > 0 {
 			f.add(q, n)
+			f.short, f.surcharge = f.short || n < want, f.surcharge+int(float64(n)*(weight-1))
 			s.cache.Carry(&q.pages, &f.Step)
 			return
 		}
@@ -124,11 +134,11 @@ func (s *Scheduler) preempt(from queue, keep *sequence) bool {
 	return true
 }
 
-// admit gives a waiting sequence a slot and pages, if it can. It leaves a page
+// admit gives a waiting sequence a slot and pages, if it can. It leaves pages
 // for every running sequence, lest the newcomer be preempted at once.
 func (s *Scheduler) admit(f *flight, q *sequence) bool {
 	follows := func(ahead *sequence) bool {
-		return s.cache.Follows(&q.pages, q.tokens[:q.firstQuery()], &ahead.pages, ahead.tokens)
+		return (q.Background || !ahead.Background) && s.cache.Follows(&q.pages, q.tokens[:q.firstQuery()], &ahead.pages, ahead.tokens)
 	}
 	if q.evicted || slices.ContainsFunc(s.running, follows) {
 		return false

@@ -10,8 +10,6 @@ import (
 const (
 	// streamGap is how long a step should take while somebody reads a stream, whose every token waits for it.
 	streamGap = 45 * time.Millisecond
-	// costlyDepth is about the position at which a token's attention costs as much as its products.
-	costlyDepth = 16384
 	// tileRows is the height of a large product's tiles. Rows short of a whole one cost as much.
 	tileRows = 128
 	// lookAhead is how many waiting sequences are searched for a short prompt.
@@ -19,7 +17,7 @@ const (
 )
 
 // tokenWork is the cost of a prompt's token at a position, where the first costs 1.
-func tokenWork(pos int) float64 { return 1 + float64(pos)/costlyDepth }
+func (s *Scheduler) tokenWork(pos int) float64 { return 1 + float64(pos)*s.depthCost }
 
 // learnPace sets the work of prompts that fits in streamGap, from a step that the device timed.
 // Its decodes count as a fixed cost, for which the next few steps correct.
@@ -28,7 +26,7 @@ func (s *Scheduler) learnPace(done *step.Step) {
 	for _, span := range done.Spans {
 		if span.Len > 1 {
 			tokens += span.Len
-			work += float64(span.Len) * tokenWork(span.Pos)
+			work += float64(span.Len) * s.tokenWork(span.Pos)
 		}
 	}
 	if tokens >= leastPortion && done.Busy > 0 {
@@ -41,14 +39,24 @@ func (s *Scheduler) streaming() bool {
 	return slices.ContainsFunc(s.running, func(q *sequence) bool { return !q.Background && q.gap() == 1 })
 }
 
-// paced returns how many tokens of a prompt may join a step from a position on. Under
-// hundreds of decodes, which leave little of streamGap, throughput comes first.
-func (s *Scheduler) paced(f *flight, pos int) int {
-	if !f.streaming || s.gapWork == 0 {
+// pace returns how many tokens of prompts may join a step, and notes what each is taken to
+// cost. Under hundreds of decodes, which leave little of streamGap, throughput comes first.
+func (s *Scheduler) pace(f *flight) int {
+	if !s.streaming() || s.gapWork == 0 {
 		return s.limits.MaxStepTokens
 	}
-	tokens := max(int(s.gapWork/tokenWork(pos)), 2*f.decodes)
+	f.tokenWork = s.tokenWork(s.deepestPrompt())
+	tokens := max(int(s.gapWork/f.tokenWork), 2*f.decodes)
 	return max(leastPortion, (f.decodes+tokens)/tileRows*tileRows-f.decodes)
+}
+
+// weight returns how much of a paced step's budget a sequence's next token takes.
+// It is more than 1 for a newcomer that starts behind a long cached prefix.
+func (s *Scheduler) weight(f *flight, q *sequence) float64 {
+	if f.tokenWork == 0 {
+		return 1
+	}
+	return max(1, s.tokenWork(q.scheduled)/f.tokenWork)
 }
 
 // deepestPrompt returns the furthest position that a prompt in progress has reached.
@@ -68,7 +76,7 @@ func (s *Scheduler) passShortPrompts(f *flight, budget int) {
 	if oldest < 0 {
 		return
 	}
-	for most := s.running[oldest].gap() / 2; len(f.Tokens) < budget && len(f.Queries) < s.limits.MaxQueries; {
+	for most := s.running[oldest].gap() / 2; f.spent() < budget && len(f.Queries) < s.limits.MaxQueries; {
 		q := s.shortestPrompt(f, most)
 		if q == nil || q.queue == &s.waiting && !s.admit(f, q) {
 			return

@@ -1,10 +1,12 @@
 package sched
 
 import (
+	"math"
 	"slices"
 	"testing"
 	"time"
 
+	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/engine/step"
 )
 
@@ -38,6 +40,35 @@ func TestPromptsKeepTheStepsOfStreamsShort(t *testing.T) {
 		median, longest := took[len(took)/2], took[len(took)-1]
 		if background && median < 2*streamGap || !background && (median < streamGap*3/4 || longest > streamGap*5/4) {
 			t.Errorf("background %v: the median step took %v, and the longest %v", background, median, longest)
+		}
+	}
+}
+
+func TestTurnsOfLongChatsKeepTheStepsOfStreamsShort(t *testing.T) {
+	s, history := mustNew(t, config(65536, 8192, 64, 4096)), request(100, 48000, 1)
+	mustAdd(t, s, request(0, 128, 1000))
+	mustAdd(t, s, history)
+	for len(s.live) > 1 {
+		turn(s, timed)
+	}
+	for id := range uint64(20) {
+		mustAdd(t, s, after(1+id, history.Prompt, 200, 1))
+	}
+	for len(s.live) > 1 {
+		turn(s, func(st *step.Step) {
+			if timed(st); st.Busy > streamGap*5/4 {
+				t.Errorf("a step of %d tokens took %v", len(st.Tokens), st.Busy)
+			}
+		})
+	}
+}
+
+func TestDepthCostsLessWhereLayersHaveWindows(t *testing.T) {
+	for window, want := range map[int]float64{0: 1.0 / 16000, 1024: 0} {
+		var p op.Program
+		p.Attend(p.Linear(op.Value{}, &op.Matrix{Rows: 53248, Cols: 4096}), op.Attention{Heads: 32, HeadDim: 128, Window: window})
+		if got := DepthCost(&p); math.Abs(got-want) > want/100 {
+			t.Errorf("a layer of an 8B with the window %d: %g", window, got)
 		}
 	}
 }

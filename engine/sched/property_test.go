@@ -6,8 +6,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/llmd/llmd/engine/op"
-	"github.com/llmd/llmd/engine/step"
+	"github.com/llmd/llmd/engine/plan"
 )
 
 // drawConfig favours pools that are barely large enough.
@@ -20,15 +19,11 @@ func drawConfig(t *rapid.T) Config {
 	c.Depth = rapid.IntRange(1, 3).Draw(t, "depth")
 	c.Plan.Split.Layers = make([]int, rapid.IntRange(1, c.Depth).Draw(t, "stages"))
 	c.Plan.States = rapid.SampledFrom([]int{0, 0, 0, 2, 3, 5, 30}).Draw(t, "states")
-	c.Groups, c.Plan.Pages = nil, nil
-	for _, window := range rapid.SliceOfN(rapid.SampledFrom([]int{0, 2, 16, 17, 18, 40}), 1, 2).Draw(t, "windows") {
-		span := context
-		if window > 0 {
-			span = min(context, window-1+step.PageSize)
-		}
-		c.Groups = append(c.Groups, op.Group{State: op.State{Window: window}})
-		c.Plan.Pages = append(c.Plan.Pages, (span+step.PageSize-1)/step.PageSize+rapid.IntRange(0, 8).Draw(t, "more pages"))
+	c.Plan.Tables = nil
+	for _, window := range rapid.SliceOfN(rapid.SampledFrom([]int{0, 2, 16, 17, 18, 40}), 1, 4).Draw(t, "windows") {
+		c.Plan.Tables = append(c.Plan.Tables, plan.Table{Window: window})
 	}
+	c.Plan.Pages = c.Plan.Tables.Held(context, 0) + rapid.IntRange(0, 8*len(c.Plan.Tables)).Draw(t, "more pages")
 	return c
 }
 

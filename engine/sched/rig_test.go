@@ -5,7 +5,6 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/engine/plan"
 	"github.com/llmd/llmd/engine/step"
 )
@@ -15,9 +14,9 @@ func config(context, pages, seqs, stepTokens int) Config {
 	return Config{
 		Plan: &plan.Plan{
 			Limits: plan.Limits{MaxModelLen: context, MaxSeqs: seqs, MaxStepTokens: stepTokens, MaxQueries: seqs},
-			Pages:  []int{pages}, PrefixCaching: true,
+			Pages:  pages, Tables: plan.Tables{{}}, PrefixCaching: true,
 		},
-		Groups: []op.Group{{}}, Vocab: vocab, Depth: 2,
+		Vocab: vocab, Depth: 2, DepthCost: 1.0 / 16384,
 	}
 }
 
@@ -141,11 +140,11 @@ func (r *rig) audit() {
 	slots, most := slices.Clone(r.freeSlots), 0
 	for q := range owners {
 		slots = append(slots, q.slot)
-		most += len(r.device.Groups) * ((max(len(q.tokens), q.scheduled) + step.PageSize - 1) / step.PageSize)
+		most += r.device.Plan.Tables.Held(max(len(q.tokens), q.scheduled), q.flights*r.limits.MaxStepTokens)
 	}
 	slices.Sort(slots)
 	r.device.require(len(slots) == r.limits.MaxSeqs && len(slices.Compact(slots)) == r.limits.MaxSeqs, "each slot is free or has one owner")
-	r.device.require(r.Stats().PagesUsed <= int64(most), "only sequences with a slot hold pages")
+	r.device.require(r.Stats().PagesUsed <= int64(most), "only sequences with a slot hold pages, and behind a window none")
 }
 
 // step is one turn of a worker's loop. It reports whether there was work.

@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/llmd/llmd/engine/kv"
-	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/engine/plan"
 )
 
@@ -22,11 +21,12 @@ const outputRoom = 1024
 
 // Config describes the model and the back end.
 type Config struct {
-	Plan   *plan.Plan
-	Groups []op.Group
-	Vocab  int
+	Plan  *plan.Plan
+	Vocab int
 	// Depth is the most steps in flight.
 	Depth int
+	// DepthCost is the model's [DepthCost].
+	DepthCost float64
 }
 
 // Stats describes a scheduler's load, and totals its work.
@@ -63,7 +63,8 @@ type Scheduler struct {
 	events           []Event
 	totals           Stats
 	// gapWork is the work of prompts that fits in streamGap, and 0 until a step has been timed.
-	gapWork float64
+	gapWork   float64
+	depthCost float64
 	// wanted says that work was left when the last step ended.
 	wanted bool
 }
@@ -74,16 +75,19 @@ func New(c Config) (*Scheduler, error) {
 	if c.Depth < 1 || l.MaxSeqs < 1 || l.MaxQueries < l.MaxSeqs || l.MaxStepTokens < l.MaxQueries {
 		return nil, fmt.Errorf("no step can be planned under the limits %+v with %d in flight", l, c.Depth)
 	}
-	cache, err := kv.New(c.Groups, c.Plan)
+	cache, err := kv.New(c.Plan)
 	if err != nil {
 		return nil, err
 	}
-	s := &Scheduler{limits: l, vocab: c.Vocab, stages: c.Plan.Split.Stages(), cache: cache, live: map[uint64]*sequence{}, shares: map[owner]*share{}, events: make([]Event, 0, l.MaxSeqs)}
+	s := &Scheduler{
+		limits: l, vocab: c.Vocab, stages: c.Plan.Split.Stages(), depthCost: c.DepthCost, cache: cache,
+		live: map[uint64]*sequence{}, shares: map[owner]*share{}, events: make([]Event, 0, l.MaxSeqs),
+	}
 	for slot := l.MaxSeqs - 1; slot >= 0; slot-- {
 		s.freeSlots = append(s.freeSlots, slot)
 	}
 	for range c.Depth {
-		s.flights = append(s.flights, newFlight(l, len(c.Groups)))
+		s.flights = append(s.flights, newFlight(l, len(c.Plan.Tables)))
 	}
 	return s, nil
 }

@@ -6,7 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/engine/step"
 )
 
@@ -84,8 +83,8 @@ func TestADecodeAndEndlessPromptsAllAdvanceEveryStep(t *testing.T) {
 	const budget = 512
 	for _, window := range []int{0, 256} {
 		c := config(4096, 1024, 4, budget)
-		if c.Groups[0].Window = window; window > 0 {
-			c.Plan.Pages[0] = (4*window + 2*budget) / step.PageSize
+		if c.Plan.Tables[0].Window = window; window > 0 {
+			c.Plan.Pages = (4*window + 2*budget) / step.PageSize
 		}
 		s := mustNew(t, c)
 		mustAdd(t, s, request(0, 1, 4000))
@@ -174,7 +173,7 @@ func TestWhatARepeatedPromptFindsCached(t *testing.T) {
 
 func TestAWindowedModelRunsALongContextInThreePages(t *testing.T) {
 	c := config(1000, 3, 1, 64)
-	c.Groups = []op.Group{{State: op.State{Window: 32}}}
+	c.Plan.Tables[0].Window = 32
 	r := newRig(t, c)
 	long := r.add(request(1, 700, 1000))
 	r.finishAll()

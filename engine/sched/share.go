@@ -76,7 +76,7 @@ func (s *Scheduler) room(f *flight, q *sequence, budget int) int {
 	if q.Background && len(s.running) > 0 && !s.running[0].Background {
 		budget = min(budget, len(s.running)+1+budget/backgroundPart)
 	}
-	return budget - len(f.Tokens)
+	return budget - f.spent()
 }
 
 // displaceFor evicts, for a sequence that finds no room, the youngest of those

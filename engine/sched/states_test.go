@@ -113,14 +113,28 @@ func TestAnEditCostsAboutFourTimesWhatFollowsIt(t *testing.T) {
 }
 
 func TestChoicesPrefillTheirPromptOnce(t *testing.T) {
-	r, prompt := hybridRig(t, 8), request(100, 600, 1).Prompt
-	var choices []*client
-	for id := range uint64(4) {
-		choices = append(choices, r.add(after(id, prompt, 0, 20)))
+	prompt := request(100, 600, 1).Prompt
+	for name, r := range map[string]*rig{"recurrent": hybridRig(t, 8), "full": hybridRig(t, 0), "windowed": windowedRig(t, 400)} {
+		var choices []*client
+		for id := range uint64(4) {
+			choices = append(choices, r.add(after(id, prompt, 0, 20)))
+		}
+		r.finishAll()
+		for _, c := range choices[1:] {
+			c.wantCached(t, "a later choice in a "+name+" model", 592, 592)
+		}
 	}
-	r.finishAll()
-	for _, c := range choices[1:] {
-		c.wantCached(t, "a later choice", 592, 592)
+}
+
+func TestNobodyWaitsForAPromptInTheBackground(t *testing.T) {
+	r, slow := hybridRig(t, 8), request(0, 2000, 1)
+	slow.Background = true
+	r.add(request(1, 1, 200))
+	behind := r.add(slow)
+	r.steps(2)
+	urgent := r.add(after(2, slow.Prompt, 10, 1))
+	if r.steps(12); urgent.finish != Length || behind.finish != Unfinished {
+		t.Errorf("the foreground's finish is %d, and the background's %d", urgent.finish, behind.finish)
 	}
 }
 

@@ -85,12 +85,12 @@ type Admit struct {
 	Prompt, Output []int32
 }
 
-// TableUpdate sets entries First, First+1, ... of a slot's page table in one
-// group. Entry i holds positions from i*PageSize. An entry that lies wholly
+// TableUpdate sets entries First, First+1, ... of one of a slot's page tables,
+// which the plan lists. Entry i holds positions from i*PageSize. An entry that lies wholly
 // before a span's window, or after its end, may hold anything and is never
 // followed; so may the unwritten rest of a page. A step sets no entry twice.
 type TableUpdate struct {
-	Group, Slot, First int
+	Table, Slot, First int
 	Pages              []int32
 }
 

@@ -20,7 +20,7 @@ func tinyPlan(pages, stepTokens int) plan.Plan {
 	return plan.Plan{
 		Device: plan.Device{Kind: plan.CPU, Threads: 2},
 		Limits: plan.Limits{MaxModelLen: tinyContext, MaxSeqs: 4, MaxStepTokens: stepTokens, MaxQueries: 7},
-		DType:  quant.BF16, CacheDType: quant.BF16, Pages: []int{pages}, CacheTokens: pages * step.PageSize, PrefixCaching: true,
+		DType:  quant.BF16, CacheDType: quant.BF16, Pages: pages, Tables: plan.Tables{{}}, CacheTokens: pages * step.PageSize, PrefixCaching: true,
 	}
 }
 

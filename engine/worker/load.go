@@ -84,7 +84,7 @@ func lead(device backend.Backend, program *op.Program, p *plan.Plan, load *wire.
 	if err == nil && len(load.Image) == 0 {
 		ready.Image, err = device.Image()
 	}
-	scheduler, unschedulable := sched.New(sched.Config{Plan: p, Groups: program.Groups, Vocab: program.Logits().Width, Depth: device.Depth()})
+	scheduler, unschedulable := sched.New(sched.Config{Plan: p, Vocab: program.Logits().Width, Depth: device.Depth(), DepthCost: sched.DepthCost(program)})
 	if err = errors.Join(err, unschedulable); err != nil {
 		return err
 	}

@@ -89,13 +89,7 @@ func mixedRequests() []*wire.Request {
 	return requests
 }
 
-const hybridModel, sandwichModel = "testdata/hybrid", "testdata/sandwich"
-
-func twoGroupPlan(pages, stepTokens int) plan.Plan {
-	p := tinyPlan(pages, stepTokens)
-	p.Pages = []int{pages, pages}
-	return p
-}
+const windowedModel, hybridModel, sandwichModel = "testdata/windowed", "testdata/hybrid", "testdata/sandwich"
 
 func hybridPlan(pages, stepTokens int) plan.Plan {
 	p := tinyPlan(pages, stepTokens)
@@ -103,14 +97,26 @@ func hybridPlan(pages, stepTokens int) plan.Plan {
 	return p
 }
 
+// withTables makes plans with that many pages for each table.
+func withTables(tables ...plan.Table) func(pages, stepTokens int) plan.Plan {
+	return func(pages, stepTokens int) plan.Plan {
+		p := tinyPlan(len(tables)*pages, stepTokens)
+		p.Tables = tables
+		return p
+	}
+}
+
 func TestOutputIsBitIdenticalHoweverItIsScheduled(t *testing.T) {
-	for path, fewPages := range map[string]int{tinyModel: 8, "testdata/windowed": 6, hybridModel: 8, sandwichModel: 8} {
+	for path, fewPages := range map[string]int{tinyModel: 8, windowedModel: 6, hybridModel: 8, sandwichModel: 8} {
 		t.Run(path, func(t *testing.T) {
 			tinyPlan, cached := tinyPlan, int64(16+32)
-			if path == hybridModel { // its snapshots stop short of a prompt's end
+			switch path {
+			case hybridModel: // its snapshots stop short of a prompt's end
 				tinyPlan, cached = hybridPlan, 32
-			} else if path == sandwichModel {
-				tinyPlan = twoGroupPlan
+			case windowedModel:
+				tinyPlan = withTables(plan.Table{Window: 40}, plan.Table{Window: 40})
+			case sandwichModel:
+				tinyPlan = withTables(plan.Table{Window: 40}, plan.Table{Group: 1})
 			}
 			requests := mixedRequests()
 			var alone []wire.Output

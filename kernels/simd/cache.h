@@ -21,7 +21,7 @@ INLINE float *scales_of(const attend_op *a, const char *page) { return (float *)
 
 // Returns the values of the page that holds a position.
 INLINE char *page_at(const attend_op *a, int slot, int kv_head, int position) {
-  return a->cache + (kv_head * a->pages + a->tables[slot * a->table_len + position / PAGE]) * page_bytes(a);
+  return a->cache + kv_head * a->head_stride + a->tables[slot * a->table_len + position / PAGE] * a->page_stride;
 }
 
 // Both conversions round to the nearest even, and return the result in the low 16 bits.

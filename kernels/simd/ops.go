@@ -86,6 +86,9 @@ type Cache struct {
 	Data  []byte
 	DType quant.DType
 	Pages int
+	// Stride is the bytes from one page to the next, whose heads then lie side by side.
+	// Where it is 0, each head has all its pages end to end.
+	Stride int
 	// Tables has TableLen page numbers for each slot.
 	Tables   []int32
 	TableLen int
@@ -132,12 +135,17 @@ func (p *Program) Attend(a Attend) {
 	if a.Borrows {
 		heads = a.Heads
 	}
+	head := PageBytes(a.HeadDim, a.Cache.DType)
+	headStride, pageStride := head, a.Cache.Stride
+	if pageStride == 0 {
+		headStride, pageStride = a.Cache.Pages*head, head
+	}
 	args := C.attend_op{
 		out: p.rows(a.Out, a.Heads*a.HeadDim), qkv: p.rows(a.QKV, heads*a.HeadDim), borrows: C.bool(a.Borrows),
 		q_norm: a.QNorm.c(a.HeadDim), k_norm: a.KNorm.c(a.HeadDim), norm_values: C.bool(a.NormValues), sinks: optional(a.Sinks, a.Heads),
 		heads: C.int(a.Heads), kv_heads: C.int(a.KVHeads), dim: C.int(a.HeadDim), window: C.int(min(a.Window, 1<<30)), scale: C.float(a.Scale),
-		cache:      atLeast[C.char](a.Cache.Data, a.Cache.Pages*a.KVHeads*PageBytes(a.HeadDim, a.Cache.DType)),
-		cache_type: dtype(a.Cache.DType), pages: C.int64_t(a.Cache.Pages),
+		cache:      atLeast[C.char](a.Cache.Data, (a.KVHeads-1)*headStride+(a.Cache.Pages-1)*pageStride+head),
+		cache_type: dtype(a.Cache.DType), head_stride: C.int64_t(headStride), page_stride: C.int64_t(pageStride),
 		tables: address[C.int32_t](a.Cache.Tables), table_len: C.int64_t(a.Cache.TableLen),
 		key_scales: optional(p.hold(a.Cache.KeyScales), a.KVHeads), value_scales: optional(p.hold(a.Cache.ValueScales), a.KVHeads),
 		partials: address[C.float](a.Partials),

@@ -179,7 +179,7 @@ typedef struct {
   char *cache;
   dtype cache_type;
   const float *key_scales, *value_scales; // for each kv head. NULL: each token has its own
-  int64_t pages;
+  int64_t head_stride, page_stride; // in bytes
   const int32_t *tables;
   int64_t table_len;
   float *partials;

@@ -156,7 +156,7 @@ func (t *table) score(b backend.Backend, p *plan.Plan) (logits []float32, perple
 	rows, surprise := slices.Collect(slices.Chunk(logits, vocab)), 0.0
 	for _, passage := range t.passages {
 		for pos := 0; pos < passageTokens; pos += stepTokens {
-			s := scoringStep(passage, pos, len(p.Pages))
+			s := scoringStep(passage, pos, p.Tables)
 			try(b.Launch(s))
 			try(b.Collect(s))
 			for i, result := range s.Results {
@@ -168,17 +168,11 @@ func (t *table) score(b backend.Backend, p *plan.Plan) (logits []float32, perple
 	return logits, math.Exp(surprise / float64(positions))
 }
 
-func scoringStep(passage []int32, pos, groups int) *step.Step {
+func scoringStep(passage []int32, pos int, tables plan.Tables) *step.Step {
 	s := &step.Step{Tokens: passage[pos:][:stepTokens], Spans: []step.Span{{Pos: pos, Len: stepTokens}}, Results: make([]step.Result, stepTokens)}
 	if pos == 0 {
 		s.Admits = []step.Admit{{Sampling: &step.Sampling{TopP: 1, RepetitionPenalty: 1}}}
-	}
-	for g := range groups {
-		update := step.TableUpdate{Group: g, First: pos / step.PageSize}
-		for i := range stepTokens / step.PageSize {
-			update.Pages = append(update.Pages, int32(update.First+i))
-		}
-		s.Tables = append(s.Tables, update)
+		s.Tables = tables.Lowest(passageTokens)
 	}
 	for row := range stepTokens {
 		s.Queries = append(s.Queries, step.Query{Row: row, Target: passage[pos+row+1], Logprobs: true})

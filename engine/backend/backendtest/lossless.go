@@ -47,7 +47,7 @@ func (c Config) withLoss(t *testing.T, f *fixture, scheme quant.Scheme, cache qu
 	c = c.withCache(cache)
 	c.Options.Quantization, c.Options.AllowQualityLoss = string(scheme), true
 	tokens := f.Tokens[:min(f.Length, pick(c, 64, 40))]
-	// The exact run's pages are all of its half of each pool.
+	// The exact run's pages are all of its half of the pool.
 	r := c.open(t, f.checkpoint(t), size{context: len(tokens), slots: 2, stepTokens: len(tokens), cacheTokens: 2 * pages(len(tokens)) * step.PageSize})
 	c.matchOn(r, f, schedule{"exact", func(r *rig, _ *fixture) []row { return r.runExact(tokens) }})
 	judged := r.judge(tokens)
@@ -62,10 +62,8 @@ func (r *rig) runExact(tokens []int32) (rows []row) {
 	}
 	s := r.start(tokens)
 	defer r.finish(s)
-	for g := range s.pages {
-		for page := range pages(len(tokens)) {
-			s.pages[g] = append(s.pages[g], int32(page))
-		}
+	for t, update := range r.plan.Tables.Lowest(len(tokens)) {
+		s.pages[t] = update.Pages
 	}
 	s.borrowed = pages(len(tokens))
 	exact := r.build(span{s, len(tokens)})

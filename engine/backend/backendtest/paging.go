@@ -18,12 +18,12 @@ func (f *fixture) withNaNToken() *fixture {
 	})
 }
 
-// poison fills the last n free pages of every pool with NaN.
+// poison fills the last n free pages for each table with NaN.
 func (r *rig) poison(n int) {
 	for i := range n {
 		s := r.start(slices.Repeat([]int32{int32(r.vocab - 1)}, step.PageSize))
-		for g, pool := range r.pools {
-			s.pages[g], s.borrowed = []int32{pool[len(pool)-1-i]}, 1
+		for t := range s.pages {
+			s.pages[t], s.borrowed = []int32{r.pool[len(r.pool)-1-i*len(s.pages)-t]}, 1
 		}
 		r.score(nil, span{s, step.PageSize})
 		r.finish(s)
@@ -58,7 +58,7 @@ func (c Config) readsOnlyItsOwn(t *testing.T, f *fixture) {
 		alone[i] = r.prefill(everyRow, s, longest)
 		r.finish(s)
 	}
-	r.poison(len(r.pools[0]))
+	r.poison(len(r.pool) / len(r.plan.Tables))
 
 	source, decode := r.start(texts[0]), r.start(texts[2])
 	for length := 1; length <= longest; length++ {
@@ -150,7 +150,7 @@ func (c Config) farPagesOfOneCache(t *testing.T) {
 		defer r.finish(s)
 		return append(r.prefill(everyRow, s, length-1), r.score(everyRow, span{s, 1})...)
 	}
-	last := int32(r.plan.Pages[0] - 1)
+	last := int32(r.plan.Pages - 1)
 	near := runOn(0, 1, 2)
 	sameBits(t, "far pages", runOn(last, last-1, last-2), byPosition(near))
 }

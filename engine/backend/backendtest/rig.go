@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/llmd/llmd/engine/backend"
-	"github.com/llmd/llmd/engine/op"
 	"github.com/llmd/llmd/engine/step"
 )
 
@@ -17,11 +16,10 @@ type rig struct {
 	t       *testing.T
 	backend backend.Backend
 	load
-	groups []op.Group
-	vocab  int
+	vocab int
 
-	slots []int     // the free ones, reused last
-	pools [][]int32 // each group's free pages, likewise
+	slots []int   // the free ones, reused last
+	pool  []int32 // the free pages, likewise
 	// steered holds the sequence that each slot was last steered for.
 	steered map[int]*sequence
 }
@@ -36,7 +34,7 @@ type sequence struct {
 
 	slot, fed int
 	state     int32     // the recurrent state after the tokens fed
-	pages     [][]int32 // by group
+	pages     [][]int32 // by table
 	borrowed  int       // leading pages that belong to another sequence
 	sent      [][]int32 // the tables as the back end has them; nil before admission
 }
@@ -53,21 +51,17 @@ func plain() step.Sampling { return step.Sampling{TopP: 1, RepetitionPenalty: 1}
 
 func newRig(t *testing.T, b backend.Backend, l load) *rig {
 	rng, program, p := rand.New(rand.NewPCG(1, 2)), l.program, l.plan
-	r := &rig{t: t, backend: b, load: l, groups: program.Groups, vocab: program.Logits().Width, slots: rng.Perm(p.MaxSeqs)}
+	r := &rig{t: t, backend: b, load: l, vocab: program.Logits().Width, slots: rng.Perm(p.MaxSeqs)}
 	r.steered = map[int]*sequence{}
-	for _, count := range p.Pages {
-		pool := make([]int32, count)
-		for i, page := range rng.Perm(count) {
-			pool[i] = int32(page)
-		}
-		r.pools = append(r.pools, pool)
+	for _, page := range rng.Perm(p.Pages) {
+		r.pool = append(r.pool, int32(page))
 	}
 	return r
 }
 
 // start gives a slot to a prompt.
 func (r *rig) start(tokens []int32) *sequence {
-	s := &sequence{tokens: slices.Clone(tokens), prompt: len(tokens), sampling: plain(), pages: make([][]int32, len(r.groups))}
+	s := &sequence{tokens: slices.Clone(tokens), prompt: len(tokens), sampling: plain(), pages: make([][]int32, len(r.plan.Tables))}
 	s.slot, r.slots = r.slots[0], r.slots[1:]
 	return s
 }
@@ -91,7 +85,7 @@ func (r *rig) finish(sequences ...*sequence) {
 	for _, s := range sequences {
 		r.slots = append(r.slots, s.slot)
 		for g := range s.pages {
-			r.pools[g] = append(r.pools[g], s.pages[g][s.borrowed:]...)
+			r.pool = append(r.pool, s.pages[g][s.borrowed:]...)
 		}
 	}
 }
@@ -112,13 +106,13 @@ func (r *rig) build(spans ...span) *step.Step {
 	s := new(step.Step)
 	for _, sp := range spans {
 		if sp.sent == nil {
-			sp.sent = make([][]int32, len(r.groups))
+			sp.sent = make([][]int32, len(r.plan.Tables))
 			s.Admits = append(s.Admits, step.Admit{
 				Slot: sp.slot, Sampling: new(sp.sampling),
 				Prompt: slices.Clone(sp.tokens[:sp.prompt]), Output: slices.Clone(sp.tokens[sp.prompt:]),
 			})
 		}
-		for g := range r.groups {
+		for g := range r.plan.Tables {
 			if update := r.mapPages(sp, g); len(update.Pages) > 0 {
 				s.Tables = append(s.Tables, update)
 			}
@@ -131,14 +125,14 @@ func (r *rig) build(spans ...span) *step.Step {
 	return s
 }
 
-// mapPages gives a span its pages in one group, and returns the entries that changed.
+// mapPages gives a span its pages in one table, and returns the entries that changed.
 func (r *rig) mapPages(sp span, g int) step.TableUpdate {
 	first, end := 0, pages(sp.fed+sp.n)
-	if window := r.groups[g].Window; window > 0 {
+	if window := r.plan.Tables[g].Window; window > 0 {
 		first = max(0, sp.fed+1-window) / step.PageSize
 	}
 	if more := end - len(sp.pages[g]); more > 0 {
-		sp.pages[g], r.pools[g] = append(sp.pages[g], r.pools[g][:more]...), r.pools[g][more:]
+		sp.pages[g], r.pool = append(sp.pages[g], r.pool[:more]...), r.pool[more:]
 	}
 	table := make([]int32, pages(r.plan.MaxModelLen))
 	for i := range table {
@@ -154,7 +148,7 @@ func (r *rig) mapPages(sp span, g int) step.TableUpdate {
 		to--
 	}
 	sp.sent[g] = table
-	return step.TableUpdate{Group: g, Slot: sp.slot, First: from, Pages: table[from:to]}
+	return step.TableUpdate{Table: g, Slot: sp.slot, First: from, Pages: table[from:to]}
 }
 
 func (r *rig) launch(s *step.Step) {

@@ -62,6 +62,7 @@ func Run(t *testing.T, c Config) {
 		{"RunsExactlyWhatItQuantised", c.runsExactly},
 		{"OpensOnAnImage", c.opensOnImage},
 		{"ReadsOnlyItsOwnPages", c.readsOnlyItsOwnPages},
+		{"WindowsGiveTheirPagesAway", c.windowsGiveTheirPagesAway},
 		{"RecurrentStatesCombine", c.recurrentStatesCombine},
 		{"NaNFailsOnlyItsOwnSequence", c.nanStaysInItsSequence},
 		{"LongestPromptIsScoredInAFullCache", c.longestPromptInFullCache},
@@ -78,7 +79,7 @@ func Run(t *testing.T, c Config) {
 	}
 }
 
-// size is what a test needs of a plan. The cache holds cacheTokens in every group.
+// size is what a test needs of a plan. The cache holds cacheTokens in every table.
 type size struct{ context, slots, stepTokens, cacheTokens int }
 
 // load is a model with its plan, ready for a back end.
@@ -106,10 +107,10 @@ func (c Config) prepare(t *testing.T, dir string, o model.Options, s size) load 
 	ranks := max(options.TensorParallel, 1) * max(options.PipelineParallel, 1)
 	p, err := plan.Across(m, slices.Repeat([]plan.Device{device}, ranks), options)
 	must(t, err)
-	// Tests keep windowed pages for sharing, so those pools need the full size too.
-	p.CacheTokens, p.Pages = s.cacheTokens, slices.Repeat([]int{pages(s.cacheTokens)}, len(p.Pages))
+	// Tests keep windowed pages for sharing, so those tables need the full size too.
+	p.CacheTokens, p.Pages = s.cacheTokens, pages(s.cacheTokens)*len(p.Tables)
 	if p.States > 0 {
-		p.States = 2*p.MaxSeqs + pages(s.cacheTokens)
+		p.States = 2*p.MaxSeqs + p.Pages
 	}
 	l := load{p.Whole(m), p, Source{Dir: dir, Options: o}}
 	l.recount()
@@ -122,9 +123,7 @@ func (l load) recount() {
 	for rank := range parts {
 		program, part := p.For(rank).Shard(l.program), &parts[rank]
 		part.WeightBytes, part.CacheBytes = plan.PlaceWeights(program, p.DType, plan.PackingFor(p.Device.Kind)).Bytes, int64(p.States)*plan.StateBytes(program.Recurrent, p.Device.Kind)
-		for i, g := range program.Groups {
-			part.CacheBytes += int64(p.Pages[i]) * plan.PageBytes(g, p.CacheDType)
-		}
+		part.CacheBytes += p.PoolBytes(program)
 	}
 	p.WeightBytes, p.CacheBytes = parts[0].WeightBytes, parts[0].CacheBytes
 }

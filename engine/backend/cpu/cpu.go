@@ -21,10 +21,10 @@ import (
 )
 
 type device struct {
-	plan   *plan.Plan
-	ops    []op.Op
-	groups []op.Group
-	info   backend.Info
+	plan  *plan.Plan
+	ops   []op.Op
+	model *op.Program
+	info  backend.Info
 	// closers free what Open has made so far, in the order of its making.
 	closers []func() error
 
@@ -32,7 +32,7 @@ type device struct {
 	weights *weights
 	layout  plan.CPUArena
 	arena   []byte
-	caches  [][]byte // by group
+	cache   []byte
 	states  states
 	pool    *simd.Pool
 	program *simd.Program
@@ -53,7 +53,7 @@ func Open(program *op.Program, p *plan.Plan, peers backend.Peers, image []*os.Fi
 	if ranks := p.Split.Size(); ranks > 1 && len(peers) != ranks {
 		return nil, fmt.Errorf("the plan has %d ranks, but there are connections for %d", ranks, len(peers))
 	}
-	d := &device{plan: p, ops: program.Ops, groups: program.Groups, mesh: collective.New(peers, p.Rank, p.Split.Width())}
+	d := &device{plan: p, ops: program.Ops, model: program, mesh: collective.New(peers, p.Rank, p.Split.Width())}
 	if err := d.open(program, image, progress); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
@@ -98,12 +98,12 @@ func (d *device) open(program *op.Program, image []*os.File, progress backend.Pr
 	if err := d.start(program, image, progress); err != nil {
 		return err
 	}
-	for i, g := range d.groups {
-		cache, err := d.allocate(int64(d.plan.Pages[i]) * plan.PageBytes(g, d.plan.CacheDType))
+	if bytes := d.plan.PoolBytes(program); bytes > 0 {
+		cache, err := d.allocate(bytes)
 		if err != nil {
 			return err
 		}
-		d.caches = append(d.caches, cache.Bytes)
+		d.cache = cache.Bytes
 	}
 	if err := d.allocateStates(program.Recurrent); err != nil {
 		return err

@@ -182,7 +182,7 @@ func TestAStepOutOfBoundsIsRefused(t *testing.T) {
 	for name, spoil := range map[string]func(*step.Step){
 		"token":   func(s *step.Step) { s.Tokens[1] = int32(tiny.vocab) },
 		"pending": func(s *step.Step) { s.Tokens[0] = step.Pending },
-		"page":    func(s *step.Step) { s.Tables[0].Pages[1] = int32(p.Pages[0]) },
+		"page":    func(s *step.Step) { s.Tables[0].Pages[1] = int32(p.Pages) },
 		"table":   func(s *step.Step) { s.Tables[0].First = 3 },
 		"context": func(s *step.Step) { s.Spans[0].Pos = 45 },
 		"length":  func(s *step.Step) { s.Spans[0].Len++ },

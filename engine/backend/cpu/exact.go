@@ -39,14 +39,14 @@ func (d *device) checkExact() error {
 	if len(d.batch.Spans) != 1 || d.batch.Spans[0].Pos != 0 {
 		return errors.New("it is not one span from position 0")
 	}
-	pages := d.exactPages()
-	for i, g := range d.groups {
-		if slices.Max(d.table(i, d.batch.Spans[0].Slot)[:pages]) >= int32(pages) {
-			return errors.New("it is not on the first pages")
+	pages := len(d.plan.Tables) * d.exactPages()
+	for t := range d.plan.Tables {
+		if slices.Max(d.table(t, d.batch.Spans[0].Slot)[:d.exactPages()]) >= int32(pages) {
+			return errors.New("it is not on the lowest pages")
 		}
-		if g.Layers > 0 && pages*g.KVHeads*simd.PageBytes(g.HeadDim, d.plan.DType) > len(d.caches[i]) {
-			return fmt.Errorf("the cache has no room for %d pages of %s", pages, d.plan.DType)
-		}
+	}
+	if pages*d.plan.ExactStride(d.model) > len(d.cache) {
+		return fmt.Errorf("the cache has no room for %d pages of %s", pages, d.plan.DType)
 	}
 	return nil
 }

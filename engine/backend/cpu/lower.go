@@ -144,17 +144,16 @@ func (l *lowering) attend(o op.Attend) {
 	})
 }
 
-// layerCache returns one layer's pages. A group's cache is ordered by layer.
+// layerCache returns one layer's pages.
 func (l *lowering) layerCache(o op.Attend) simd.Cache {
+	place := l.plan.PlaceLayer(l.model, o)
 	c := simd.Cache{
-		Data: l.caches[o.Group], DType: l.plan.CacheDType, Pages: l.plan.Pages[o.Group],
-		Tables: l.tables(o.Group), TableLen: l.layout.TableLen,
+		Data: l.cache[place.Offset:], DType: l.plan.CacheDType, Pages: l.plan.Pages, Stride: place.Stride,
+		Tables: l.tables(place.Table), TableLen: l.layout.TableLen,
 	}
 	if l.exact {
-		c.DType, c.Pages = l.plan.DType, l.exactPages()
-		return c
+		c.Data, c.DType, c.Pages, c.Stride = l.cache, l.plan.DType, len(l.plan.Tables)*l.exactPages(), l.plan.ExactStride(l.model)
 	}
-	c.Data = c.Data[o.Layer*len(c.Data)/l.groups[o.Group].Layers:]
 	if c.DType == quant.E4M3 {
 		c.KeyScales, c.ValueScales = o.KeyScales, o.ValueScales
 	}

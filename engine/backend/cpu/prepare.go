@@ -26,10 +26,10 @@ func (d *device) prepare(s *step.Step) error {
 		}
 	}
 	for _, u := range s.Tables {
-		if !within(u.Group, len(d.groups)) || !within(u.Slot, len(d.slots)) || u.First < 0 || u.First+len(u.Pages) > d.layout.TableLen {
-			return fmt.Errorf("slot %d of group %d has no %d table entries from %d on", u.Slot, u.Group, len(u.Pages), u.First)
+		if !within(u.Table, len(d.plan.Tables)) || !within(u.Slot, len(d.slots)) || u.First < 0 || u.First+len(u.Pages) > d.layout.TableLen {
+			return fmt.Errorf("slot %d of table %d has no %d entries from %d on", u.Slot, u.Table, len(u.Pages), u.First)
 		}
-		copy(d.table(u.Group, u.Slot)[u.First:], u.Pages)
+		copy(d.table(u.Table, u.Slot)[u.First:], u.Pages)
 	}
 
 	d.batch = simd.Batch{Tokens: d.batch.Tokens[:0], Spans: d.batch.Spans[:0], Snapshots: d.batch.Snapshots[:0], Queries: d.batch.Queries[:0]}
@@ -60,14 +60,10 @@ func (d *device) addSpan(span step.Span, tokens []int32) error {
 		span.Pos < 0 || end > d.plan.MaxModelLen {
 		return fmt.Errorf("span %+v is out of range, or leaves a gap", span)
 	}
-	for group, g := range d.groups {
-		first := 0
-		if g.Window > 0 {
-			first = max(0, span.Pos+1-g.Window)
-		}
-		for _, page := range d.table(group, span.Slot)[first/step.PageSize : (end-1)/step.PageSize+1] {
-			if !within(int(page), d.plan.Pages[group]) {
-				return fmt.Errorf("span %+v uses page %d, and group %d has %d", span, page, group, d.plan.Pages[group])
+	for t, table := range d.plan.Tables {
+		for _, page := range d.table(t, span.Slot)[table.FirstSeen(span.Pos) : (end-1)/step.PageSize+1] {
+			if !within(int(page), d.plan.Pages) {
+				return fmt.Errorf("span %+v uses page %d, and the pool has %d", span, page, d.plan.Pages)
 			}
 		}
 	}
@@ -85,14 +81,14 @@ func (d *device) addSpan(span step.Span, tokens []int32) error {
 	return nil
 }
 
-// tables returns the page tables of a group's slots, end to end.
-func (d *device) tables(group int) []int32 {
+// tables returns one of the plan's page tables for all slots, end to end.
+func (d *device) tables(table int) []int32 {
 	entries := d.plan.MaxSeqs * d.layout.TableLen
-	return region[int32](d, d.layout.Tables)[group*entries:][:entries]
+	return region[int32](d, d.layout.Tables)[table*entries:][:entries]
 }
 
-func (d *device) table(group, slot int) []int32 {
-	return d.tables(group)[slot*d.layout.TableLen:][:d.layout.TableLen]
+func (d *device) table(table, slot int) []int32 {
+	return d.tables(table)[slot*d.layout.TableLen:][:d.layout.TableLen]
 }
 
 func within(i, n int) bool { return 0 <= i && i < n }

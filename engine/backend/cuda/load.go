@@ -21,8 +21,8 @@ type memory struct {
 	buffers *plan.CUDABuffers
 	weights cuda.Ptr
 	arena   cuda.Ptr
-	// pools, by group, is [layer][page].
-	pools []cuda.Ptr
+	// pool is the cache, as plan.LayerCache lays it out.
+	pool cuda.Ptr
 }
 
 func (m *memory) buffer(offset int64) cuda.Ptr { return m.arena + cuda.Ptr(offset) }
@@ -79,18 +79,14 @@ func (g *gpu) load(image []*os.File, progress backend.Progress) error {
 }
 
 func (g *gpu) allocate() (err error) {
-	if g.buffers, err = plan.PlaceCUDABuffers(g.program, g.plan.Limits); err != nil {
+	if g.buffers, err = plan.PlaceCUDABuffers(g.program, g.plan); err != nil {
 		return err
 	}
 	if g.arena, err = g.device.Alloc(g.buffers.Bytes); err != nil {
 		return err
 	}
-	g.pools = make([]cuda.Ptr, len(g.program.Groups))
-	for i, group := range g.program.Groups {
-		if group.Layers == 0 {
-			continue
-		}
-		if g.pools[i], err = g.device.Alloc(int64(g.plan.Pages[i]) * plan.PageBytes(group, g.plan.CacheDType)); err != nil {
+	if bytes := g.plan.PoolBytes(g.program); bytes > 0 {
+		if g.pool, err = g.device.Alloc(bytes); err != nil {
 			return err
 		}
 	}

@@ -148,10 +148,9 @@ func (g *gpu) norm(o op.RMSNorm, in op.Value) {
 }
 
 func (g *gpu) attend(o op.Attend) {
-	group := g.program.Groups[o.Group]
-	layerBytes := int64(g.plan.Pages[o.Group]) * plan.PageBytes(group, g.plan.CacheDType) / int64(group.Layers)
+	place := g.plan.PlaceLayer(g.program, o)
 	cache := cuda.Cache{
-		Pages: g.pools[o.Group] + cuda.Ptr(int64(o.Layer)*layerBytes), Tables: g.buffer(g.buffers.Tables[o.Group]),
+		Pages: g.pool + cuda.Ptr(place.Offset), Stride: place.Stride, Tables: g.buffer(g.buffers.Tables[place.Table]),
 		TableLen: g.buffers.TableLen, KVHeads: o.KVHeads, HeadDim: o.HeadDim, DType: g.plan.CacheDType,
 	}
 	rope := cuda.RoPE{QKV: g.value(o.QKV), Angles: g.buffer(g.buffers.RoPE[o.RoPE].Angles), Heads: o.Heads, NormValues: o.NormValues, QueriesOnly: o.Borrows}
@@ -173,7 +172,7 @@ func (g *gpu) attend(o op.Attend) {
 	g.add(attention.Heads, false, func(rows int) {
 		rope.Rows, rope.Cache = g.frame.rowsAt, cache
 		if g.exact {
-			rope.Cache.Pages, rope.Cache.DType = g.pools[o.Group], g.plan.DType
+			rope.Cache.Pages, rope.Cache.Stride, rope.Cache.DType = g.pool, g.plan.ExactStride(g.program), g.plan.DType
 		}
 		attention.Cache = rope.Cache
 		if work.prefill.Len == 0 {

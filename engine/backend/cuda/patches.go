@@ -28,7 +28,7 @@ func (g *gpu) uploadWithPatches(p *packer, s *step.Step) error {
 	}
 	for _, update := range s.Tables {
 		for i, page := range update.Pages {
-			changes.set(g.buffers.Tables[update.Group], update.Slot*g.buffers.TableLen+update.First+i, uint32(page))
+			changes.set(g.buffers.Tables[update.Table], update.Slot*g.buffers.TableLen+update.First+i, uint32(page))
 		}
 	}
 	changes.flush()

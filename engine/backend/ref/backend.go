@@ -37,14 +37,15 @@ type device struct {
 	logits   []float32 // of the step last collected
 }
 
-type cacheKey struct{ group, layer, page, offset int }
+// cacheKey names no table, as all share the pool.
+type cacheKey struct{ nthLayer, page, offset int }
 
 type cached struct{ key, value []float32 }
 
 type slot struct {
 	sampling       step.Sampling
 	prompt, output []int32
-	tables         []map[int]int32 // by group, then by entry
+	tables         []map[int]int32 // by table, then by entry
 }
 
 type launched struct {
@@ -167,8 +168,8 @@ func (d *device) RunExact(s *step.Step) error {
 	used := (len(s.Tokens) + step.PageSize - 1) / step.PageSize
 	for _, update := range s.Tables {
 		for i, page := range update.Pages {
-			if entry := update.First + i; entry < used && (int(page) != entry || 2*used > d.plan.Pages[update.Group]) {
-				return errors.New("an exact step takes pages 0, 1, ..., and at most half of each pool")
+			if entry := update.First + i; entry < used && (int(page) != update.Table*used+entry || 2*used*len(d.plan.Tables) > d.plan.Pages) {
+				return errors.New("an exact step takes the lowest pages, and at most half of the pool")
 			}
 		}
 	}
@@ -185,7 +186,7 @@ func (d *device) apply(s *step.Step) error {
 	for _, a := range s.Admits {
 		admitted := &slot{sampling: *a.Sampling, prompt: slices.Clone(a.Prompt), output: slices.Clone(a.Output)}
 		admitted.sampling.Bias = slices.Clone(a.Sampling.Bias)
-		for range d.program.Groups {
+		for range d.plan.Tables {
 			admitted.tables = append(admitted.tables, map[int]int32{})
 		}
 		d.slots[a.Slot] = admitted
@@ -195,7 +196,7 @@ func (d *device) apply(s *step.Step) error {
 			return fmt.Errorf("slot %d has a page table but no sequence", update.Slot)
 		}
 		for i, page := range update.Pages {
-			d.slots[update.Slot].tables[update.Group][update.First+i] = page
+			d.slots[update.Slot].tables[update.Table][update.First+i] = page
 		}
 	}
 	return nil

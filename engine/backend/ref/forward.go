@@ -126,11 +126,12 @@ func (d *device) attend(o op.Attend, qkv []float32, rows []token) ([]float32, er
 }
 
 func (d *device) locate(o op.Attend, s *slot, pos int) (cacheKey, error) {
-	page, mapped := s.tables[o.Group][pos/step.PageSize]
-	if !mapped || page < 0 || int(page) >= d.plan.Pages[o.Group] {
-		return cacheKey{}, fmt.Errorf("position %d has no page in group %d", pos, o.Group)
+	table, nth := d.plan.Tables.Place(o)
+	page, mapped := s.tables[table][pos/step.PageSize]
+	if !mapped || page < 0 || int(page) >= d.plan.Pages {
+		return cacheKey{}, fmt.Errorf("position %d has no page in table %d", pos, table)
 	}
-	return cacheKey{o.Group, o.Layer, int(page), pos % step.PageSize}, nil
+	return cacheKey{nth, int(page), pos % step.PageSize}, nil
 }
 
 func (d *device) rotate(heads []float32, norm *op.Norm, pos int, rope *op.RoPE) []float32 {

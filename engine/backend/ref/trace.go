@@ -14,11 +14,14 @@ import (
 // Only one op's weights are in memory at a time.
 func Trace(program *op.Program, tokens []int32, sampled []int, visit func(op.Op, []float32)) ([]float32, error) {
 	pages := (len(tokens) + step.PageSize - 1) / step.PageSize
-	table := map[int]int32{}
-	for page := range pages {
-		table[page] = int32(page)
+	text, p := new(slot), &plan.Plan{DType: quant.F32, CacheDType: quant.F32}
+	for group := range program.Groups {
+		table := map[int]int32{}
+		for entry := range pages {
+			table[entry] = int32(p.Pages + entry)
+		}
+		text.tables, p.Tables, p.Pages = append(text.tables, table), append(p.Tables, plan.Table{Group: group}), p.Pages+pages
 	}
-	text := &slot{tables: slices.Repeat([]map[int]int32{table}, len(program.Groups))}
 	rows, queries := make([]token, len(tokens)), make([]step.Query, len(sampled))
 	for pos, id := range tokens {
 		rows[pos] = token{id: int(id), pos: pos, slot: text}
@@ -27,8 +30,7 @@ func Trace(program *op.Program, tokens []int32, sampled []int, visit func(op.Op,
 		queries[i].Row = row
 	}
 	d := &device{
-		plan:     &plan.Plan{DType: quant.F32, CacheDType: quant.F32, Pages: slices.Repeat([]int{pages}, len(program.Groups))},
-		matrices: map[*op.Matrix][]Part{}, vectors: map[*op.Vector][]float32{}, cache: map[cacheKey]cached{},
+		plan: p, matrices: map[*op.Matrix][]Part{}, vectors: map[*op.Vector][]float32{}, cache: map[cacheKey]cached{},
 	}
 	values := make([][]float32, len(program.Ops))
 	for i, o := range program.Ops {
