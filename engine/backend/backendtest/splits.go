@@ -146,17 +146,17 @@ func (c Config) familiesSplit(t *testing.T) {
 		name string
 		by   split
 	}{
-		{"huge-residual-fp16", split{2, 1}}, {"llama3-odd", split{3, 1}},
+		{"huge-residual-fp16", split{2, 1}}, {"llama3-odd", split{3, 1}}, {"gemma4-shared-caches", split{2, 1}},
 		{"llama3-odd", split{7, 2}}, {"llama-linear-biases-fp32", split{3, 1}}, {"qwen2-yarn", split{4, 1}},
 		{"qwen3", split{2, 2}}, {"qwen2-mixed", split{1, 2}}, {"qwen3-yarn-layer-types", split{2, 1}},
 		{"qwen3.5", split{2, 3}}, {"qwen3.5-multimodal-yarn", split{4, 1}}, {"qwen3.5-moe", split{2, 1}}, {"qwen3.5-moe-wide-shared", split{2, 2}},
 		{"mixtral", split{4, 1}}, {"qwen3-moe", split{3, 2}}, {"qwen3-moe-stacked-partly-dense", split{2, 3}}, {"gpt-oss", split{4, 1}},
 		{"phi3-long-window", split{2, 1}}, {"phi4-mini-partial", split{2, 2}},
-		{"gemma3", split{2, 3}}, {"gemma3-multimodal-linear", split{3, 1}}, {"gemma4-shared-caches", split{2, 1}},
+		{"gemma3", split{2, 3}}, {"gemma3-multimodal-linear", split{3, 1}},
 		{"gemma4-experts", split{4, 2}}, {"gemma4-unified-wide-heads", split{2, 1}},
 	}
 	if c.SkipLong {
-		cases = cases[:2]
+		cases = cases[:3]
 	}
 	for _, test := range cases {
 		t.Run(test.name+"/"+test.by.name(), func(t *testing.T) {
