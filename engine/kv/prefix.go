@@ -16,8 +16,8 @@ const (
 	rewrittenTokens = 8
 	// nearestBack covers a short last message that is replaced.
 	nearestBack = 32
-	// leastGain is the least prefill that is worth a snapshot of its own, or a wait.
-	leastGain = 4
+	// leastGain is the least prefill that is worth a snapshot of its own, and leastWait a wait of two steps.
+	leastGain, leastWait = 4, 16
 )
 
 // anchorPages returns the hit that the next turn can count on.
@@ -70,7 +70,7 @@ func (c *Cache) longestPrefix(s *Sequence, tokens []int32) (hit, junction int) {
 // to put in the cache, as the other choices of a request do. Its tokens are those that may be a hit.
 func (c *Cache) Follows(s *Sequence, tokens []int32, ahead *Sequence, aheadTokens []int32) bool {
 	anchor := ahead.anchorPages()
-	if !c.prefixCaching || ahead.spoiled || ahead.cached >= anchor || anchor-ahead.hit < leastGain || anchor*step.PageSize > len(tokens) {
+	if !c.prefixCaching || ahead.spoiled || ahead.cached >= anchor || anchor-ahead.hit < leastWait || anchor*step.PageSize > len(tokens) {
 		return false
 	}
 	return *s.key(tokens, anchor-1) == *ahead.key(aheadTokens, anchor-1)

@@ -58,6 +58,7 @@ func (s *Scheduler) Plan() *step.Step {
 	f.Admits, f.Tables, f.Tokens, f.Spans, f.Queries = f.Admits[:0], f.Tables[:0], f.Tokens[:0], f.Spans[:0], f.Queries[:0]
 	f.Snapshots, f.Steers, f.steered, f.seqs, f.short = f.Snapshots[:0], f.Steers[:0], f.steered[:0], f.seqs[:0], false
 	f.tokenWork, f.surcharge = 0, 0
+	defer s.returnToLine()
 
 	// Preemption shortens s.running from its end, so these loops check its length each time.
 	budget := s.limits.MaxStepTokens
@@ -93,9 +94,13 @@ func (s *Scheduler) Plan() *step.Step {
 
 // admitWhile starts waiting sequences for as long as there is room, and eligible, if set, agrees.
 func (s *Scheduler) admitWhile(f *flight, budget int, eligible func(*sequence) bool) {
-	for len(s.waiting) > 0 && !f.short && len(f.Queries) < s.limits.MaxQueries {
+	for !f.short && len(f.Queries) < s.limits.MaxQueries {
 		q := s.nextInLine()
-		if s.room(f, q, budget) <= 0 || (eligible != nil && !eligible(q)) || !s.admit(f, q) {
+		if q == nil || s.room(f, q, budget) <= 0 || (eligible != nil && !eligible(q)) {
+			return
+		} else if s.standsAside(q) {
+			continue
+		} else if !s.admit(f, q) {
 			return
 		}
 		s.schedule(f, q, budget)
@@ -137,10 +142,7 @@ func (s *Scheduler) preempt(from queue, keep *sequence) bool {
 // admit gives a waiting sequence a slot and pages, if it can. It leaves pages
 // for every running sequence, lest the newcomer be preempted at once.
 func (s *Scheduler) admit(f *flight, q *sequence) bool {
-	follows := func(ahead *sequence) bool {
-		return (q.Background || !ahead.Background) && s.cache.Follows(&q.pages, q.tokens[:q.firstQuery()], &ahead.pages, ahead.tokens)
-	}
-	if q.evicted || slices.ContainsFunc(s.running, follows) {
+	if q.evicted {
 		return false
 	}
 	for {

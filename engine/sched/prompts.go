@@ -12,7 +12,7 @@ const (
 	streamGap = 45 * time.Millisecond
 	// tileRows is the height of a large product's tiles. Rows short of a whole one cost as much.
 	tileRows = 128
-	// lookAhead is how many waiting sequences are searched for a short prompt.
+	// lookAhead is how many waiting sequences are searched for a short prompt, or passed over.
 	lookAhead = 64
 )
 
@@ -78,7 +78,11 @@ func (s *Scheduler) passShortPrompts(f *flight, budget int) {
 	}
 	for most := s.running[oldest].gap() / 2; f.spent() < budget && len(f.Queries) < s.limits.MaxQueries; {
 		q := s.shortestPrompt(f, most)
-		if q == nil || q.queue == &s.waiting && !s.admit(f, q) {
+		if q == nil {
+			return
+		} else if q.queue == &s.waiting && s.standsAside(q) {
+			continue
+		} else if q.queue == &s.waiting && !s.admit(f, q) {
 			return
 		}
 		if s.schedule(f, q, budget); q.gap() > 1 {
@@ -99,12 +103,12 @@ func (s *Scheduler) shortestPrompt(f *flight, most int) (shortest *sequence) {
 			consider(q, q.gap())
 		}
 	}
-	if len(s.waiting) == 0 || len(s.freeSlots) == 0 || f.short {
+	next := s.nextInLine()
+	if next == nil || len(s.freeSlots) == 0 || f.short {
 		return shortest
 	}
-	fewest := s.nextInLine().share.running
 	for _, q := range s.waiting[:min(lookAhead, len(s.waiting))] {
-		if q.started || q.share.running > fewest {
+		if q.started || q.aside || q.share.running > next.share.running {
 			continue
 		}
 		if !q.probed { // once is enough for a guess, and a long prefix takes a while
@@ -113,4 +117,22 @@ func (s *Scheduler) shortestPrompt(f *flight, most int) (shortest *sequence) {
 		consider(q, len(q.tokens)-q.cachedTokens)
 	}
 	return shortest
+}
+
+// standsAside lets others pass a waiting sequence whose prompt a running one is about to cache.
+func (s *Scheduler) standsAside(q *sequence) bool {
+	q.aside = !q.evicted && slices.ContainsFunc(s.running, func(ahead *sequence) bool {
+		return (q.Background || !ahead.Background) && s.cache.Follows(&q.pages, q.tokens[:q.firstQuery()], &ahead.pages, ahead.tokens)
+	})
+	if q.aside {
+		s.aside = append(s.aside, q)
+	}
+	return q.aside
+}
+
+func (s *Scheduler) returnToLine() {
+	for _, q := range s.aside {
+		q.aside = false
+	}
+	s.aside = slices.Delete(s.aside, 0, len(s.aside))
 }

@@ -9,9 +9,9 @@ import (
 	"github.com/llmd/llmd/engine/plan"
 )
 
-// drawConfig favours pools that are barely large enough.
+// drawConfig favours pools that are barely large enough. Only in a long context do prompts wait for each other.
 func drawConfig(t *rapid.T) Config {
-	context, seqs := rapid.IntRange(20, 100).Draw(t, "context"), rapid.IntRange(1, 5).Draw(t, "seqs")
+	context, seqs := rapid.OneOf(rapid.IntRange(20, 100), rapid.IntRange(20, 100), rapid.IntRange(300, 340)).Draw(t, "context"), rapid.IntRange(1, 5).Draw(t, "seqs")
 	c := config(context, 0, seqs, 0)
 	c.Plan.MaxQueries += rapid.IntRange(0, 10).Draw(t, "more queries")
 	c.Plan.MaxStepTokens = c.Plan.MaxQueries + rapid.IntRange(0, 60).Draw(t, "more tokens")
@@ -57,13 +57,22 @@ func drawRequest(t *rapid.T, r *rig) Request {
 func TestEveryRequestGetsItsSoloAnswerWhateverHappensAround(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		r := newRig(t, drawConfig(t))
+		r.gapWork, r.depthCost = rapid.SampledFrom([]float64{0, 300}).Draw(t, "pace"), 0.1
 		add := func(t *rapid.T) { r.add(drawRequest(t, r)) }
 		pick := func(t *rapid.T) uint64 { return rapid.Uint64Range(0, uint64(len(r.clients)-1)).Draw(t, "id") }
 		for range 3 {
 			add(t)
 		}
 		t.Repeat(map[string]func(*rapid.T){
-			"add":     add,
+			"add": add,
+			"choices": func(t *rapid.T) {
+				req := drawRequest(t, r)
+				req.Prompt, req.Output, req.Guide = append(req.Prompt, make([]int32, max(0, r.limits.MaxModelLen-10-len(req.Prompt)))...), nil, nil
+				for range 2 {
+					r.add(req)
+					req.ID, req.Sampling.Seed = req.ID+1, req.ID+1
+				}
+			},
 			"launch":  func(*rapid.T) { r.launch() },
 			"collect": func(*rapid.T) { r.collect() },
 			"cancel":  func(t *rapid.T) { r.cancel(pick(t)) },

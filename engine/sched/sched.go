@@ -54,6 +54,8 @@ type Scheduler struct {
 	// Sequences in running and paused have a slot. A paused one without is in no queue.
 	running, paused, waiting queue
 	freeSlots                []int
+	// aside holds the waiting sequences that the step being planned passes over.
+	aside []*sequence
 	// draining counts evicted sequences whose slot and pages a step in flight still uses.
 	draining int
 
@@ -81,7 +83,7 @@ func New(c Config) (*Scheduler, error) {
 	}
 	s := &Scheduler{
 		limits: l, vocab: c.Vocab, stages: c.Plan.Split.Stages(), depthCost: c.DepthCost, cache: cache,
-		live: map[uint64]*sequence{}, shares: map[owner]*share{}, events: make([]Event, 0, l.MaxSeqs),
+		live: map[uint64]*sequence{}, shares: map[owner]*share{}, events: make([]Event, 0, l.MaxSeqs), aside: make([]*sequence, 0, lookAhead),
 	}
 	for slot := l.MaxSeqs - 1; slot >= 0; slot-- {
 		s.freeSlots = append(s.freeSlots, slot)

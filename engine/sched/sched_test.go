@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/llmd/llmd/engine/plan"
 	"github.com/llmd/llmd/engine/step"
 )
 
@@ -233,7 +234,9 @@ func TestInvalidRequestsAreRefusedByName(t *testing.T) {
 
 // decoding returns a scheduler with 256 sequences in decode, each good for outputRoom steps.
 func decoding(t testing.TB) *Scheduler {
-	s := mustNew(t, config(2048, 256*128, 256, 8192))
+	c := config(2048, 256*128, 256, 8192)
+	c.Plan.Tables = append(c.Plan.Tables, plan.Table{Window: 32})
+	s := mustNew(t, c)
 	for id := range uint64(256) {
 		mustAdd(t, s, request(id, 1+int(id)%32, outputRoom))
 	}

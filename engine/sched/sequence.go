@@ -25,6 +25,8 @@ type sequence struct {
 	// Before that, if probed is set, it is what the cache once held.
 	cachedTokens                   int
 	probed, started, paused, ended bool
+	// aside is set while it is in the scheduler's list of that name.
+	aside bool
 	// stuck says why its guide cannot go on.
 	stuck error
 

@@ -47,16 +47,15 @@ func (s *Scheduler) tally(q *sequence, change int) {
 	}
 }
 
-// nextInLine returns the oldest waiting sequence of the user who has the fewest running.
-func (s *Scheduler) nextInLine() *sequence {
-	next := s.waiting[0]
-	if len(s.shares) == 1 {
-		return next
+// nextInLine returns the oldest waiting sequence of the user who has the fewest running, or nil.
+func (s *Scheduler) nextInLine() (next *sequence) {
+	if len(s.aside) == lookAhead {
+		return nil
 	}
 	for _, q := range s.waiting {
-		if q.Background != next.Background {
+		if next != nil && (len(s.shares) == 1 || q.Background != next.Background) {
 			break
-		} else if q.share.running < next.share.running {
+		} else if !q.aside && (next == nil || q.share.running < next.share.running) {
 			next = q
 		}
 	}

@@ -126,6 +126,18 @@ func TestChoicesPrefillTheirPromptOnce(t *testing.T) {
 	}
 }
 
+func TestChoicesThatWaitHoldUpNoOtherRequest(t *testing.T) {
+	r := newRig(t, config(512, 512, 16, 2048))
+	for id := range uint64(12) {
+		r.add(after(id, request(100+id/2, 300, 1).Prompt, 0, 5))
+	}
+	r.steps(2)
+	if stats := r.Stats(); stats.Running != 12 || stats.CachedTokens != 6*288 {
+		t.Errorf("after two steps of six requests with two choices: %+v", stats)
+	}
+	r.finishAll()
+}
+
 func TestNobodyWaitsForAPromptInTheBackground(t *testing.T) {
 	r, slow := hybridRig(t, 8), request(0, 2000, 1)
 	slow.Background = true
