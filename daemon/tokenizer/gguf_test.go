@@ -43,9 +43,10 @@ func embedded(name, pre string) gguf.Metadata {
 		merges = append(merges, string(spec.Model.Merges.at(i))+" "+string(spec.Model.Merges.at(i+1)))
 	}
 	m[ggufKey+"tokens"], m[ggufKey+"token_type"], m[ggufKey+"merges"] = append(tokens, "[PAD]"), append(kinds, unusedPiece), merges
-	if pre == "" {
+	switch pre {
+	case "":
 		m[ggufKey+"model"], m[ggufKey+"scores"] = "llama", make([]float64, len(tokens)+1)
-	} else if pre == "gemma4" {
+	case "gemma4":
 		m[ggufKey+"model"] = pre
 	}
 	m[ggufKey+"add_space_prefix"] = name != "gemma"

@@ -149,9 +149,10 @@ func (r *rig) checkExperts(c expertsCase) {
 	r.Experts(e)
 
 	got := get[float32](r, e.Y, len(want))
-	if c.output == cuda.ToHalf {
+	switch c.output {
+	case cuda.ToHalf:
 		got = r.getHalves(e.Y, len(want))
-	} else if c.output == cuda.AddToFloat {
+	case cuda.AddToFloat:
 		want = ref.Add(want, before)
 	}
 	r.near(fmt.Sprintf("%d rows through %d of %d experts in %v", c.rows, c.Taken(), c.Count, c.layout.Layout), got, want, 12*r.rounding())

@@ -46,7 +46,7 @@ func TestWgmmMatchesTheReferenceInEveryLayout(t *testing.T) {
 		r, seen := rigOn(t, cudatest.Hopper(t), dtype), map[string]bool{}
 		for i, example := range quant.ExampleLayouts() {
 			source := pack.FormatOf(example.Layout, dtype).Name
-			if r.newest(example) == choose.Wgmm && !(cudatest.Emulated && seen[source]) {
+			if r.newest(example) == choose.Wgmm && (!cudatest.Emulated || !seen[source]) {
 				seen[source] = true
 				r.checkProduct(productCase{by: choose.Wgmm, rows: 11, n: 32, k: 200, output: outputs[(i+turn)%len(outputs)], layouts: []quant.Example{example}})
 			}

@@ -96,9 +96,10 @@ func (d *device) deltaRule(o op.DeltaRule, x []float32, rows []token) (y []float
 	w := DeltaWeights{o.DeltaHeads, d.vectors[o.Conv], d.vectors[o.Decay], d.vectors[o.StepBias], d.vectors[o.Norm.Scale], o.Norm.Eps}
 	var state storedState
 	for i, t := range rows {
-		if t.pos == 0 {
+		switch t.pos {
+		case 0:
 			state = storedState{}
-		} else if t.pos == t.span.Pos {
+		case t.span.Pos:
 			state = d.states[stateKey{o.Layer, t.span.From}]
 		}
 		if state.tokens != t.pos {
