@@ -1,6 +1,7 @@
 package backendtest
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/llmd/llmd/engine/op"
@@ -74,6 +75,9 @@ func (c Config) expertsCombine(t *testing.T) {
 func (c Config) expertsSplit(t *testing.T) {
 	for i, s := range c.expertStacks() {
 		by := []split{{2, 2}, {3, 1}, {2, 1}}[i%3]
+		if slices.ContainsFunc(s, func(l layer) bool { return l.layouts[len(l.layouts)-1].Group > 128 }) {
+			by = split{2, 1} // a third rank would have no group, which the plan refuses
+		}
 		t.Run(s.name()+"/"+by.name(), func(t *testing.T) {
 			c, shape := c.splitBy(by), splitStack
 			shape.experts = true
