@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"slices"
+	"strings"
 
 	"github.com/llmd/llmd/daemon/reply"
 )
@@ -132,6 +133,9 @@ func (t traits) fitCalls(messages []Message) (fitted []Message) {
 			// The template shows the text before a call as thinking, and refuses a message that has both.
 			m.Parts, m.Reasoning = paragraphs([]string{m.Reasoning}, m.Parts), ""
 		}
+		if t.syntax == reply.Gemma && !t.textBeforeCalls && t.parallel {
+			m = textAsCall(m)
+		}
 		if i := slices.IndexFunc(waiting, func(c ToolCall) bool { return c.ID == m.ToolCallID }); m.Role == tool && i >= 0 {
 			callAlone(i)
 		}
@@ -139,7 +143,7 @@ func (t traits) fitCalls(messages []Message) (fitted []Message) {
 			callAlone(0)
 		}
 		switch {
-		case !t.calls:
+		case !t.calls, m.Role == tool && t.dropsStrays && !awaitsResult(fitted):
 			m = inWords(m)
 		case !t.parallel && len(m.ToolCalls) > 1:
 			m.ToolCalls, waiting = m.ToolCalls[:1], m.ToolCalls[1:]
@@ -151,6 +155,24 @@ func (t traits) fitCalls(messages []Message) (fitted []Message) {
 	}
 	return fitted
 }
+
+func awaitsResult(messages []Message) bool {
+	last := len(messages) - 1
+	return last >= 0 && (messages[last].Role == tool || len(messages[last].ToolCalls) > 0)
+}
+
+const textMark = "\ufdd0llmd-text\ufdd0"
+
+// textAsCall has Gemma's template show a message's text where the model wrote it, before its calls. The template
+// would put it after their results and end the turn, as if it were the answer. callAsText takes the disguise off.
+func textAsCall(m Message) Message {
+	if text := strings.TrimSpace(strings.Join(m.Parts, "\n")); text != "" && len(m.ToolCalls) > 0 {
+		m.Parts, m.ToolCalls = nil, slices.Insert(m.ToolCalls, 0, ToolCall{ID: textMark, Name: textMark + text + textMark})
+	}
+	return m
+}
+
+var callAsText = strings.NewReplacer("<|tool_call>call:"+textMark, "", textMark+"{}<tool_call|>", "")
 
 // fitID gives an id the nine letters and digits that Mistral's templates demand.
 func (t traits) fitID(id string) string {

@@ -64,6 +64,10 @@ func TestConversationsOnRealTemplates(t *testing.T) {
 			if syntax != reply.MistralList { // which moves the system message to the last turn
 				inOrder(t, prompt(t, tpl, Request{Messages: late}).Text, "A-1", "A-2", "hi-1", "hi-2", "B-1", "B-2", "ok-1", "C-1", "D-1", "D-2")
 			}
+			stray := []Message{say(user, "hi-1"), {Role: assistant, ToolCalls: []ToolCall{{"1", "f", "{}"}}}, say(developer, "note-1"), {Role: tool, ToolCallID: "1", Parts: []string{"result-1"}}}
+			if syntax != reply.MistralList && syntax != reply.MistralID { // which refuse it
+				inOrder(t, prompt(t, tpl, Request{Messages: stray}).Text, "hi-1", "note-1", "result-1")
+			}
 			inOrder(t, prompt(t, tpl, Request{Messages: late[:3]}).Text, "A-1", "A-2", "hi-1", "hi-2", "B-1", "B-2")
 
 			request := Request{Tools: weather, Messages: []Message{say(system, "rules-1"), say(developer, "rules-2"), say(user, "question-1")}}
@@ -153,7 +157,7 @@ func TestThinkingOnRealTemplates(t *testing.T) {
 		{qwen35, Request{NoThinking: true}, "<think>\n\n</think>\n\n", false, false},
 		{gemma, Request{}, "<|channel>thought\n<channel|>", false, false},
 		{gemma, Request{Effort: "high"}, "<|turn>model\n", true, false},
-		{gemma, called, "Hm.\n<channel|><|tool_call>call:weather{}<tool_call|><|tool_response>response:weather{value:<|\"|>rain<|\"|>}<tool_response|>On it.", true, false},
+		{gemma, called, "Hm.\n<channel|>On it.<|tool_call>call:weather{}<tool_call|><|tool_response>response:weather{value:<|\"|>rain<|\"|>}<tool_response|>", true, false},
 		{oss, Request{NoThinking: true}, "<|channel|>analysis<|message|><|end|><|start|>assistant", true, false},
 		{oss, Request{Messages: prefill, ContinueFinal: true}, "<|channel|>final<|message|>It is ", false, false},
 		{oss, called, "analysis<|message|>Hm.\n\nOn it.<|end|><|start|>assistant to=functions.weather<|channel|>commentary json<|message|>{}<|call|>" +
@@ -165,6 +169,23 @@ func TestThinkingOnRealTemplates(t *testing.T) {
 		}
 		if p := prompt(t, realTemplate(t, c.template), c.request); !strings.HasSuffix(p.Text, c.ends) || p.MayThink != c.mayThink || p.Thinking != c.thinking {
 			t.Errorf("%+v gave %+v", c, p)
+		}
+	}
+}
+
+func TestGemmaKeepsOneTurnAroundItsCalls(t *testing.T) {
+	text := prompt(t, realTemplate(t, "google-gemma-4-31B-it"), Request{Messages: []Message{
+		say(user, "hi"), {Role: assistant, Parts: []string{"On it."}, ToolCalls: []ToolCall{{"", "f", "{}"}}}, say(tool, "7"), say(assistant, "Seven."), say(user, "so?"),
+	}}).Text
+	inOrder(t, text, `<|turn>model`+"\n"+`On it.<|tool_call>call:f{}<tool_call|><|tool_response>response:f{value:<|"|>7<|"|>}<tool_response|>Seven.<turn|>`)
+}
+
+// Some of Gemma's templates open the thinking after a tool's result, and some only strip it from earlier turns.
+func TestGemmasThinkingIsFoundInEachKindOfTemplate(t *testing.T) {
+	const strips = `{{ messages[0].content.split("<channel|>")[-1] }}`
+	for source, thinking := range map[string]bool{strips: false, strips + `{{ "<|channel>thought\n" }}`: true} {
+		if p := prompt(t, fromSource(t, source), hello); p.Tags != reply.GemmaTags || !p.MayThink || p.Thinking != thinking {
+			t.Errorf("%s gave %+v", source, p)
 		}
 	}
 }

@@ -38,10 +38,13 @@ const endMark = "\ufdd0llmd-end\ufdd0"
 var harmonyEfforts = map[string]string{"minimal": "low", "xhigh": "high", "max": "high"}
 
 func tagsOf(source string) reply.Tags {
-	for _, tags := range []reply.Tags{reply.MistralTags, reply.GemmaTags, reply.HarmonyTags} {
-		if strings.Contains(source, tags.Open+tags.Channel) {
-			return tags
-		}
+	switch {
+	case strings.Contains(source, reply.MistralTags.Open):
+		return reply.MistralTags
+	case strings.Contains(source, reply.GemmaTags.Close): // a template that only strips thinking never names its channel
+		return reply.GemmaTags
+	case strings.Contains(source, reply.HarmonyTags.Open+reply.HarmonyTags.Channel):
+		return reply.HarmonyTags
 	}
 	return reply.ThinkTags
 }
@@ -79,6 +82,9 @@ func (t *Template) Prompt(ctx context.Context, r Request) (Prompt, error) {
 		return Prompt{}, templateError(out.Text)
 	}
 	p := Prompt{Text: out.Text, Syntax: out.Syntax, Tags: tags}
+	if tags == reply.GemmaTags {
+		p.Text = callAsText.Replace(p.Text)
+	}
 	if r.ContinueFinal {
 		end := strings.LastIndex(p.Text, endMark)
 		if end < 0 {
@@ -86,22 +92,19 @@ func (t *Template) Prompt(ctx context.Context, r Request) (Prompt, error) {
 		}
 		p.Text = p.Text[:end]
 	}
-	switch {
-	case tags == reply.HarmonyTags:
+	if tags == reply.HarmonyTags {
 		if out.Unthinking && r.AddGenerationPrompt {
 			p.Text += reply.HarmonyNoThoughts
 		}
 		p.MayThink = !r.ContinueFinal
 		return p, nil
-	case tags == reply.GemmaTags && r.AddGenerationPrompt:
-		// After results whose call came with text, the template closes the turn that the model must go on with.
-		p.Text = strings.TrimSuffix(p.Text, "<turn|>\n")
 	}
-	if out.Unthinking && strings.HasSuffix(strings.TrimSpace(p.Text), p.Tags.Open) {
+	opening := tags.Open + tags.Channel
+	if out.Unthinking && strings.HasSuffix(strings.TrimSpace(p.Text), opening) {
 		p.Text += "\n" + p.Tags.Close + "\n\n" // the template has no switch of its own
 	}
 	tail := strings.TrimSpace(p.Text)
-	p.Thinking = strings.HasSuffix(tail, p.Tags.Open)
+	p.Thinking = strings.HasSuffix(tail, opening)
 	p.MayThink = p.Thinking || !r.ContinueFinal && strings.Contains(source, p.Tags.Close) && !strings.HasSuffix(tail, p.Tags.Close)
 	return p, nil
 }

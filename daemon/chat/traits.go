@@ -20,6 +20,8 @@ type traits struct {
 	parallel          bool // and several calls in one message
 	longIDs           bool // it takes any id for a call
 	userAfterResult   bool
+	dropsStrays       bool // it leaves out a result that does not follow its call at once
+	textBeforeCalls   bool // it shows a message's text before the results of its calls
 	syntax            reply.Syntax
 }
 
@@ -76,6 +78,8 @@ func (p *program) probe(j *job) traits {
 	rules, note := say(system, "rules"), say(system, "note")
 	question, answer, next := say(user, "question"), say(assistant, "answer"), say(user, "next")
 	called := render(question, calling(id), result(id))
+	announced := calling(id)
+	announced.Parts = answer.Parts
 	t := traits{
 		system:            shows(rules, question),
 		systemWithResults: shows(rules, question, calling(id), result(id)),
@@ -85,6 +89,8 @@ func (p *program) probe(j *job) traits {
 		parallel:          strings.Count(render(question, calling(id, otherID), result(id), result(otherID)), "7070707") > 1,
 		longIDs:           shows(question, calling(longID), result(longID)),
 		userAfterResult:   shows(question, calling(id), result(id), next),
+		dropsStrays:       shows(question, calling(id), next, Message{Role: tool, ToolCallID: id}) && !shows(question, calling(id), next, result(id)),
+		textBeforeCalls:   shows(question, announced, result(id)),
 	}
 	showsTools := strings.Contains(render(question), probeTool)
 	for _, s := range spellings {
