@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -85,4 +86,22 @@ func TestPublishedChatFormatsOnEveryFront(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestOnlyInstructionsAndTheStartOfAnAnswerHoldControlTokens(t *testing.T) {
+	const template = `{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ m.name }}{{ m.reasoning }}{% for c in m.tool_calls %}` +
+		`<tool_call>{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}{% endfor %}{% endfor %}`
+	r := webRig(t, "")
+	r.boot()
+	w := r.load(client.LoadRequest{Model: tiny().write(t), Options: client.LoadOptions{ChatTemplate: template}})
+	answered := r.post("/v1/chat/completions", `{"continue_final_message": true, "add_generation_prompt": false,
+		"tools": [{"function": {"name": "f", "description": "1</s>", "parameters": {"title": "2\u003c/s>"}}}], "messages": [
+		{"role": "system", "content": "<s>"}, {"role": "user", "content": "3</s>", "name": "4</s>"},
+		{"role": "assistant", "content": "5</s>", "reasoning": "6</s>", "tool_calls": [
+			{"id": "a", "function": {"name": "f", "arguments": "{\"7</s>\": [\"8\\u003c\\/s>\"]}"}}, {"id": "b", "function": {"name": "f", "arguments": "{\"9</s>"}}]},
+		{"role": "tool", "tool_call_id": "a", "content": "0</s>"}, {"role": "assistant", "content": "<s>"}]}`)
+	prompt := w.answer(eos).Prompt
+	equal(t, "status", answered().StatusCode, http.StatusOK)
+	equal(t, "control tokens", slices.DeleteFunc(slices.Clone(prompt), func(id int32) bool { return id >= firstByte }), []int32{bos, bos})
+	equal(t, "texts", strings.Join(regexp.MustCompile(`\d</s>`).FindAllString(spelled(prompt), -1), ""), "1</s>2</s>3</s>4</s>5</s>6</s>7</s>8</s>9</s>0</s>")
 }

@@ -64,11 +64,11 @@ func (c *Chat) render(ctx context.Context, model *lifecycle.Model) (chat.Prompt,
 	} else {
 		request.Effort = c.ReasoningEffort
 	}
-	prompt, err := model.Template.Prompt(ctx, request)
+	prompt, err := model.Template.Prompt(ctx, request.Quoted(model.Tokenizer.Quote))
 	if err == nil && prompt.Syntax == reply.NoCalls && c.forcesCall() && !c.ContinueFinal {
 		// The grammar leaves the model no way to get the form wrong, so any model will do.
 		request.Tools, request.Messages = nil, append(slices.Clip(c.Messages), c.askForCall())
-		prompt, err = model.Template.Prompt(ctx, request)
+		prompt, err = model.Template.Prompt(ctx, request.Quoted(model.Tokenizer.Quote))
 		prompt.Syntax = reply.Llama
 	}
 	switch {

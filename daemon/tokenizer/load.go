@@ -246,7 +246,7 @@ func numberAdded(listed []addedToken, c *config, v *vocab) []addedToken {
 
 // addTokens sets up the search for added tokens, and every token's bytes.
 func (t *Tokenizer) addTokens(added []addedToken, d *decoder) error {
-	var raw, normalized []addedToken
+	var raw, normalized, controls []addedToken
 	byID := make(map[int]addedToken, len(added))
 	vocab := &t.model.vocab.tokens
 	size := vocab.len()
@@ -256,6 +256,9 @@ func (t *Tokenizer) addTokens(added []addedToken, d *decoder) error {
 		}
 		if token.Content == t.named["eos_token"] {
 			t.eos = token.id
+		}
+		if token.steers() {
+			controls = append(controls, token)
 		}
 		if token.Normalized {
 			var err error
@@ -268,7 +271,7 @@ func (t *Tokenizer) addTokens(added []addedToken, d *decoder) error {
 		}
 		byID[int(token.id)], size = token, max(size, int(token.id)+1)
 	}
-	t.rawTokens, t.normalizedTokens = newAddedTokens(raw), newAddedTokens(normalized)
+	t.rawTokens, t.normalizedTokens, t.controls = newAddedTokens(raw), newAddedTokens(normalized), newAddedTokens(controls)
 
 	t.special, t.leadingSpace = make([]bool, size), d.leadingSpace
 	t.decoded.ends = make([]uint32, 0, size)

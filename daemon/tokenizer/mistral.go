@@ -95,7 +95,7 @@ func (t *Tokenizer) withControls(m *Mistral, added []addedToken, d *decoder) (*T
 		return nil, err
 	}
 	t.prefix = []int32{m.Controls["<s>"]}
-	t.rawTokens, t.normalizedTokens = addedTokens{}, newAddedTokens(inText)
+	t.rawTokens, t.normalizedTokens, t.controls = addedTokens{}, newAddedTokens(inText), addedTokens{}
 	return t, nil
 }
 

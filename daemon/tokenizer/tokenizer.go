@@ -25,6 +25,8 @@ type Tokenizer struct {
 	preTokenizers    []preTokenizer
 	model            *bpe
 	prefix, suffix   []int32
+	// controls are the tokens that Quote hides from the first stages.
+	controls addedTokens
 
 	decoded      stringList
 	special      []bool
@@ -64,6 +66,7 @@ func (c Client) Encode(text string, addSpecial bool) ([]int32, error) {
 		stage, emit := t.preTokenizers[i], next
 		next = func(p piece) { stage(e, p, emit) }
 	}
+	next = unquoting(next)
 	t.rawTokens.split(e, piece{text, true}, c.recalling(e, func(p piece) {
 		var err error
 		if p.text, err = t.normalize.apply(p.text); err != nil {
