@@ -131,6 +131,9 @@ func (t traits) fitCalls(messages []Message) (fitted []Message) {
 		m.ToolCallID = t.fitID(m.ToolCallID)
 		if t.syntax == reply.Harmony && len(m.ToolCalls) > 0 && m.Reasoning != "" {
 			// The template shows the text before a call as thinking, and refuses a message that has both.
+			if strings.Join(m.Parts, "") == "" { // or the prompt would part from what the model wrote, and miss the cache
+				m.Parts = nil
+			}
 			m.Parts, m.Reasoning = paragraphs([]string{m.Reasoning}, m.Parts), ""
 		}
 		if t.syntax == reply.Gemma && !t.textBeforeCalls && t.parallel {

@@ -189,3 +189,9 @@ func TestGemmasThinkingIsFoundInEachKindOfTemplate(t *testing.T) {
 		}
 	}
 }
+
+func TestEmptyTextAddsNothingToHarmonysThinking(t *testing.T) {
+	inOrder(t, prompt(t, realTemplate(t, "openai-gpt-oss-120b"), Request{Messages: []Message{
+		say(user, "hi"), {Role: assistant, Reasoning: "Hm.", Parts: []string{""}, ToolCalls: []ToolCall{{"1", "f", "{}"}}}, say(tool, "7"),
+	}}).Text, "analysis<|message|>Hm.<|end|>")
+}
