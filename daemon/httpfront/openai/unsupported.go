@@ -17,6 +17,7 @@ type others map[string]jsontext.Value
 var unsupported = map[string][]string{
 	"audio": nil, "modalities": {`["text"]`}, "moderation": nil, "web_search_options": nil, "store": {"false"},
 	"functions": nil, "function_call": {`"none"`}, "suffix": nil, "echo": {"false"},
+	"images": nil, "image_data": nil, "multi_modal_data": {"{}"},
 
 	"use_beam_search": {"false"}, "length_penalty": {"1"}, "early_stopping": {"false"}, "priority": {"0"},
 	"add_special_tokens":     {"false"},
