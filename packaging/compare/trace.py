@@ -14,20 +14,24 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 hf: Any = transformers  # its factories are untyped
 SCORED = 16
+# Text never reaches these, and checkpoints that are cut down to their text model lack them.
+FOR_OTHER_MEDIA = ("model.vision_", "model.audio_", "model.embed_vision", "model.embed_audio", "model.multi_modal_")
 
 
 def load(folder: Path, source: dict[str, str], layers: int, context: int) -> Any:
     config = hf.AutoConfig.from_pretrained(folder, **source)
     if layers:
         text = config.get_text_config()
+        if layers < text.num_hidden_layers and getattr(text, "hidden_size_per_layer_input", 0):
+            raise SystemExit("this model's layers have embeddings of their own, so none can be left out; drop -layers")
         text.num_hidden_layers = min(layers, text.num_hidden_layers)
         if getattr(text, "layer_types", None):
             text.layer_types = text.layer_types[:layers]
     model, report = hf.AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype=torch.float32, output_loading_info=True, **source
     )
-    if report["missing_keys"]:
-        raise SystemExit(f"transformers finds no {sorted(report['missing_keys'])[0]} in {folder}")
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(FOR_OTHER_MEDIA)):
+        raise SystemExit(f"transformers finds no {missing[0]} in {folder}")
     for module in model.modules():
         if getattr(module, "rope_type", None) in ("dynamic", "longrope"):  # llmd fixes these from the context length
             module.inv_freq, _ = ROPE_INIT_FUNCTIONS[module.rope_type](module.config, seq_len=context)

@@ -33,6 +33,7 @@ TAIL = 64
 FEW_WEIGHTS = 30_000_000
 CACHES = {"fp8_e4m3": (torch.float8_e4m3fn, 448), "fp8_e5m2": (torch.float8_e5m2, 57344), "int8": (torch.int8, 127)}
 FOR_IMAGES = ("model.vision_tower.", "model.multi_modal_projector.")
+OF_TEXT = ("model.layers.", "model.embed_tokens", "model.per_layer_", "model.norm.", "lm_head.")
 # Gemma 3 always has an encoder of images, which is kept small.
 SMALL_ENCODER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 hf: Any = transformers  # its factories are untyped
@@ -219,11 +220,21 @@ def make_up(case: Case, out: Path, keep_weights: bool) -> None:
 
 
 def cut_config(path: Path, layers: int | None, vocab: int | None) -> Config:
+    """Of a multimodal model, returns the text model's config."""
     config: Config = json.loads(path.read_text())
+    if "text_config" in config:
+        whole = hf.AutoConfig.for_model(**config)
+        config = json.loads(whole.get_text_config().to_json_string(use_diff=False))
+        config["tie_word_embeddings"] |= whole.tie_word_embeddings
     if layers:
-        config["num_hidden_layers"] = min(layers, config["num_hidden_layers"])
+        cut = max(0, config["num_hidden_layers"] - layers)
+        config["num_hidden_layers"] -= cut
         if config.get("layer_types"):
             config["layer_types"] = config["layer_types"][:layers]
+        if config.get("num_kv_shared_layers"):
+            config["num_kv_shared_layers"] = max(0, config["num_kv_shared_layers"] - cut)
+        if config.get("per_layer_config"):
+            config["per_layer_config"] = {i: own for i, own in config["per_layer_config"].items() if int(i) < layers}
     if vocab:
         config["vocab_size"] = min(vocab, config["vocab_size"])
         config |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
@@ -234,7 +245,10 @@ def cut_checkpoint(args: argparse.Namespace) -> None:
     config = cut_config(args.source / "config.json", args.layers, args.vocab)
     vocab, tensors = config["vocab_size"], {}
     for file in sorted(args.source.glob("model*.safetensors")):
-        for name, tensor in load_file(file).items():
+        for stored, tensor in load_file(file).items():
+            name = stored.replace("language_model.", "")
+            if not name.startswith(OF_TEXT):
+                continue
             if name.startswith("model.layers.") and int(name.split(".")[2]) >= config["num_hidden_layers"]:
                 continue
             tensors[name] = tensor[:vocab] if "embed_tokens" in name or "lm_head" in name else tensor
@@ -320,6 +334,7 @@ def main() -> None:
                 make_up(replace(case, length=args.length or case.length), args.out, keep_weights=True)
     elif args.verb == "config":
         config = cut_config(args.source, args.layers, args.vocab)
+        config.pop("quantization_config", None)  # made-up weights are plain
         make_up(Case(args.name or args.source.stem, config, args.dtype, args.length), args.out, keep_weights=True)
     else:
         cut_checkpoint(args)
