@@ -78,40 +78,48 @@ func (Packing) Bytes(l quant.Layout, rows, cols int) int64 {
 // Pack fills dst with the tiles of the rows in src.
 func (p Packing) Pack(dst, src []byte, l quant.Layout, rows, cols int) {
 	f, tileBytes := l.Fields(cols), int(p.Bytes(l, Rows, cols))
-	scaleSize, zeroSize, unitBytes := l.Scale.Size(), l.Zero.Size(), 2*l.Code.Bits()
-	codes := make([]byte, ceilDiv(cols, Unit)*unitBytes)
+	scaleSize, zeroSize, bits := l.Scale.Size(), l.Zero.Size(), l.Code.Bits()
+	length := ceilDiv(cols, Unit) * 2 * bits
+	codes := make([]byte, length, length+4) // sortPairs takes two words at a time
 	groupBytes := len(codes)
 	if l.Group > 0 {
-		groupBytes = l.Group / Unit * unitBytes
+		groupBytes = l.Group / Unit * 2 * bits
 	}
+	// A row's part of each field lies this far from that of the last group.
+	stride := Rows * (scaleSize + zeroSize + groupBytes)
 	clear(dst[rows/Rows*tileBytes:])
 	for n := range rows {
 		row, tile, lane := src[n*f.Bytes:][:f.Bytes], dst[n/Rows*tileBytes:], n%Rows
-		// put places this row's part of the tile's next field.
-		put := func(field []byte) {
-			copy(tile[lane*len(field):], field)
-			tile = tile[Rows*len(field):]
-		}
+		copy(tile[4*lane:], row[f.RowScale:])
 		if l.Code == quant.E4M3 && holdsNaN(row[:cols]) || l.Scale == quant.E4M3 && holdsNaN(row[f.Scales:][:f.Groups]) {
 			// The kernels would read that code as a number.
-			put(binary.LittleEndian.AppendUint32(nil, math.Float32bits(float32(math.NaN()))))
-		} else {
-			put(row[f.RowScale:])
+			binary.LittleEndian.PutUint32(tile[4*lane:], math.Float32bits(float32(math.NaN())))
 		}
-		copy(codes, row[:f.Scales])
-		for g := range f.Groups {
-			put(row[f.Scales+g*scaleSize:][:scaleSize])
-			put(row[f.Zeros+g*zeroSize:][:zeroSize])
-			group := codes[g*groupBytes : min((g+1)*groupBytes, len(codes))]
-			switch {
-			case l.Code == quant.Int3 || l.Code == quant.Int5 || l.Code == quant.Int6:
-				spreadUneven(tile, lane, group, unitBytes/2)
-			case Paired(l.Code):
-				spreadPairs(tile[4*lane:], group, unitBytes/2)
-			default:
-				spreadStream(tile[2*lane:], group)
+		scales := tile[4*Rows:]
+		zeros := scales[Rows*scaleSize:]
+		units := zeros[Rows*zeroSize:]
+		spreadField(scales[lane*scaleSize:], row[f.Scales:][:f.Groups*scaleSize], scaleSize, stride)
+		spreadField(zeros[lane*zeroSize:], row[f.Zeros:][:f.Groups*zeroSize], zeroSize, stride)
+		clear(codes[copy(codes, row[:f.Scales]):])
+		switch {
+		case l.Code == quant.Int3 || l.Code == quant.Int5 || l.Code == quant.Int6:
+			for g := range f.Groups {
+				spreadUneven(units[g*stride:], lane, codes[g*groupBytes:min((g+1)*groupBytes, len(codes))], bits)
 			}
-			tile = tile[Rows*len(group):]
+		case Paired(l.Code):
+			sortPairs(codes, bits)
+			spreadWords(units[4*lane:], codes, 4, groupBytes, stride)
+		default:
+			spreadWords(units[2*lane:], codes, 2, groupBytes, stride)
+		}
+	}
+}
+
+// spreadField copies values of that size to places that are a stride apart.
+func spreadField(dst, values []byte, size, stride int) {
+	for first := range size {
+		for from, to := first, first; from < len(values); from, to = from+size, to+stride {
+			dst[to] = values[from]
 		}
 	}
 }
@@ -120,34 +128,42 @@ func holdsNaN(e4m3 []byte) bool {
 	return bytes.IndexByte(e4m3, 0x7f) >= 0 || bytes.IndexByte(e4m3, 0xff) >= 0
 }
 
-func spreadStream(dst, codes []byte) {
-	for at := 0; at < len(codes); at += 2 {
-		binary.LittleEndian.PutUint16(dst[Rows*at:], binary.LittleEndian.Uint16(codes[at:]))
+// spreadWords places a row's words of 2 or 4 bytes, each after the last of every row.
+func spreadWords(dst, codes []byte, size, groupBytes, stride int) {
+	for to, left := 0, groupBytes; len(codes) > 0; codes, to = codes[size:], to+Rows*size {
+		if size == 4 {
+			*(*[4]byte)(dst[to:]) = [4]byte(codes)
+		} else {
+			*(*[2]byte)(dst[to:]) = [2]byte(codes)
+		}
+		if left -= size; left == 0 {
+			to, left = to+stride-Rows*groupBytes, groupBytes
+		}
 	}
 }
 
-// spreadPairs sorts each word's codes of 2, 4 or 8 bits into even and odd ones, by
+// sortPairs sorts each word's codes of 2, 4 or 8 bits into even and odd ones, by
 // swapping the middle two of every four pieces while the pieces double in size.
-func spreadPairs(dst, codes []byte, bits int) {
-	for at := 0; at < len(codes); at += 4 {
-		word := binary.LittleEndian.Uint32(codes[at:])
+func sortPairs(codes []byte, bits int) {
+	for codes = codes[:ceilDiv(len(codes), 8)*8]; len(codes) >= 8; codes = codes[8:] {
+		words := binary.LittleEndian.Uint64(codes)
 		if bits == 2 {
-			word = swapBits(word, 0x0c0c0c0c, 2)
+			words = swapBits(words, 0x0c0c0c0c0c0c0c0c, 2)
 		}
 		if bits <= 4 {
-			word = swapBits(word, 0x00f000f0, 4)
+			words = swapBits(words, 0x00f000f000f000f0, 4)
 		}
-		binary.LittleEndian.PutUint32(dst[Rows*at:], swapBits(word, 0x0000ff00, 8))
+		binary.LittleEndian.PutUint64(codes, swapBits(words, 0x0000ff000000ff00, 8))
 	}
 }
 
 // swapBits exchanges the bits under mask with those that far above them.
-func swapBits(word, mask, distance uint32) uint32 {
-	differ := (word ^ word>>distance) & mask
-	return word ^ differ ^ differ<<distance
+func swapBits(words, mask, distance uint64) uint64 {
+	differ := (words ^ words>>distance) & mask
+	return words ^ differ ^ differ<<distance
 }
 
-// spreadUneven is spreadPairs for codes that straddle bytes.
+// spreadUneven sorts and places a group of codes that straddle bytes.
 func spreadUneven(dst []byte, lane int, codes []byte, bits int) {
 	mask := uint64(1)<<bits - 1
 	for at := 0; at < len(codes); at += 2 * bits {
