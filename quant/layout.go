@@ -109,6 +109,44 @@ func (l Layout) Scaling(row []byte, f Fields, group int) (scale, zero float32) {
 	return scale, zero
 }
 
+// Scalings is [Layout.Scaling] for all the groups of a row.
+func (l Layout) Scalings(scales, zeros []float32, row []byte, f Fields) {
+	var middle float32
+	if l.Code.Integer() {
+		middle = float32(int(1) << (l.Code.Bits() - 1))
+	}
+	l.Scale.values(scales[:f.Groups], row[f.Scales:], 1)
+	l.Zero.values(zeros[:f.Groups], row[f.Zeros:], middle)
+}
+
+// byteValues has the value of each code, for the types of one byte.
+var byteValues = func() map[DType]*[256]float32 {
+	tables := map[DType]*[256]float32{Int8: {}, E4M3: {}, E5M2: {}, E8M0: {}}
+	for t, table := range tables {
+		for code := range table {
+			table[code] = t.Value(uint32(code))
+		}
+	}
+	return tables
+}()
+
+// values decodes a field of whole bytes, or one that the layout lacks.
+func (t DType) values(dst []float32, src []byte, absent float32) {
+	switch {
+	case t == "":
+		for i := range dst {
+			dst[i] = absent
+		}
+	case t.Dense():
+		t.Decode(dst, src)
+	default:
+		table := byteValues[t]
+		for i, code := range src[:len(dst)] {
+			dst[i] = table[code]
+		}
+	}
+}
+
 // RowScaleOf returns the scale of a whole packed row.
 func (f Fields) RowScaleOf(row []byte) float32 {
 	return math.Float32frombits(binary.LittleEndian.Uint32(row[f.RowScale:]))

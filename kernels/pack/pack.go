@@ -15,7 +15,7 @@ func (f *Format) Pack(dst, src []byte, rows, cols int) {
 	fields, pitch := f.Layout.Fields(cols), f.Pitch(cols)
 	// A row's codes are copied to where whole records of them, and a word more, can be read.
 	codes := make([]byte, roundUp(cols, RecordCols)*f.Layout.Code.Bits()/8+8)
-	scales := make([]groupScaling, fields.Groups)
+	scales := f.newScaler(cols)
 	for n := range rows {
 		row := src[n*fields.Bytes:][:fields.Bytes]
 		if f.RowMajor() {
@@ -25,8 +25,8 @@ func (f *Format) Pack(dst, src []byte, rows, cols int) {
 		tile := dst[n/TileRows*pitch:][:pitch]
 		copy(codes, row[:fields.Scales])
 		f.packCodes(tile, codes, n%TileRows, cols)
-		rowScale := f.normalise(scales, row, fields)
-		f.packScales(tile, scales, n%TileRows, cols)
+		rowScale := scales.normalise(row)
+		scales.pack(tile, n%TileRows)
 		le.PutUint32(tile[pitch-4*(TileRows-n%TileRows):], math.Float32bits(rowScale))
 	}
 }
@@ -44,22 +44,34 @@ func (f *Format) packRow(dst, codes []byte, scale float32) {
 // packCodes deals a row's runs of 16 codes to their lanes. Of a lane's words, whole
 // fours lie together for one load, and the rest a word to a lane.
 func (f *Format) packCodes(tile, codes []byte, row, cols int) {
-	code := f.Layout.Code
-	bits, lower := code.Bits(), row/8
+	bits, isTable, lane, lower := f.Layout.Code.Bits(), f.Layout.Code == quant.Table4, row%8*4, row/8
+	var narrow narrowDealer
+	if bits < 8 && bits != 4 {
+		narrow = narrowDealerOf(bits, lane, lower)
+	}
 	for chunk := range roundUp(cols, RecordCols) / 64 {
 		to, from := tile[chunk/2*f.RecordBytes+chunk%2*128*bits:][:128*bits], codes[chunk*8*bits:]
-		for t := range 4 {
-			lane := row%8*4 + t
-			switch {
-			case code == quant.Table4:
-				le.PutUint64(to[16*lane+8*lower:], le.Uint64(from[8*t:]))
-			case bits == 4:
-				le.PutUint64(to[16*lane+8*lower:], unzipBytes(swap(le.Uint64(from[8*t:]), 0x00f000f000f000f0, 4)))
-			case bits == 8:
-				le.PutUint64(to[512*lower+16*lane:], unzipBytes(le.Uint64(from[16*t:])))
-				le.PutUint64(to[512*lower+16*lane+8:], unzipBytes(le.Uint64(from[16*t+8:])))
-			default:
-				dealRun(to, from[2*bits*t:], bits, lane, lower)
+		switch {
+		case isTable:
+			for t := range 4 {
+				le.PutUint64(to[16*(lane+t)+8*lower:], le.Uint64(from[8*t:]))
+			}
+		case bits == 4:
+			lanes, runs := (*[56]byte)(to[16*lane+8*lower:]), (*[32]byte)(from)
+			le.PutUint64(lanes[0:], unzipNibbles(le.Uint64(runs[0:])))
+			le.PutUint64(lanes[16:], unzipNibbles(le.Uint64(runs[8:])))
+			le.PutUint64(lanes[32:], unzipNibbles(le.Uint64(runs[16:])))
+			le.PutUint64(lanes[48:], unzipNibbles(le.Uint64(runs[24:])))
+		case bits == 8:
+			lanes, runs := (*[64]byte)(to[512*lower+16*lane:]), (*[64]byte)(from)
+			for i := 0; i <= 56; i += 8 {
+				le.PutUint64(lanes[i:i+8], unzipBytes(le.Uint64(runs[i:i+8])))
+			}
+		case bits < 8:
+			narrow.deal(to, from)
+		default:
+			for t := range 4 {
+				dealRun(to, from[2*bits*t:], bits, lane+t, lower)
 			}
 		}
 	}
@@ -74,6 +86,54 @@ func swap(x, mask uint64, distance int) uint64 {
 // unzipBytes moves the even bytes of each word to its low half, and the odd ones to its high half.
 func unzipBytes(x uint64) uint64 { return swap(x, 0x0000ff000000ff00, 8) }
 
+func unzipNibbles(x uint64) uint64 { return unzipBytes(swap(x, 0x00f000f000f000f0, 4)) }
+
+// streamPlace returns where a chunk has a byte of a lane's even stream. That of the odd one is two further.
+func streamPlace(bits, lane, at int) int {
+	word := at / 2
+	if word < bits/4*4 {
+		return word/4*512 + 16*lane + word%4*4 + at%2
+	}
+	return 128*word + 4*lane + at%2
+}
+
+// narrowDealer is dealRun for a row's four runs of a chunk, where eight codes fit in a word.
+type narrowDealer struct {
+	bits           uint
+	singles, pairs uint64
+	places         [4][8]uint16
+}
+
+func narrowDealerOf(bits, lane, lower int) narrowDealer {
+	twice := uint64(1 | 1<<(4*bits))
+	d := narrowDealer{bits: uint(bits), singles: (1<<bits - 1) * twice, pairs: 1<<(2*bits) - 1}
+	for t := range d.places {
+		for i := range bits {
+			d.places[t][i] = uint16(streamPlace(bits, lane+t, lower*bits+i))
+		}
+	}
+	return d
+}
+
+// evenCodes closes up the first of eight codes, the third, the fifth and the seventh.
+func (d *narrowDealer) evenCodes(x uint64) uint64 {
+	x = x&d.singles | x>>(2*d.bits&63)&d.singles<<(d.bits&63)
+	return x&d.pairs | x>>(4*d.bits&63)&d.pairs<<(2*d.bits&63)
+}
+
+func (d *narrowDealer) deal(chunk, runs []byte) {
+	bits := d.bits & 7
+	for t := range uint(4) {
+		first, second := le.Uint64(runs[2*bits*t:]), le.Uint64(runs[2*bits*t+bits:])
+		even := d.evenCodes(first) | d.evenCodes(second)<<(4*bits)
+		odd := d.evenCodes(first>>bits) | d.evenCodes(second>>bits)<<(4*bits)
+		for _, place := range d.places[t][:bits] {
+			chunk[place], chunk[place+2] = byte(even), byte(odd)
+			even, odd = even>>8, odd>>8
+		}
+	}
+}
+
 // dealRun appends a run's even and odd codes to the two streams of a lane, a byte at a time.
 func dealRun(chunk, run []byte, bits, lane, lower int) {
 	var streams uint64 // the even one in the low word
@@ -82,78 +142,9 @@ func dealRun(chunk, run []byte, bits, lane, lower int) {
 		pair := le.Uint64(run[2*i*bits/8:]) >> (2 * i * bits % 8)
 		streams |= (pair&mask | pair>>bits&mask<<32) << have
 		for have += bits; have >= 8; have, at = have-8, at+1 {
-			word := at / 2
-			place := 128*word + 4*lane
-			if word < bits/4*4 {
-				place = word/4*512 + 16*lane + word%4*4
-			}
-			chunk[place+at%2], chunk[place+2+at%2] = byte(streams), byte(streams>>32)
+			place := streamPlace(bits, lane, at)
+			chunk[place], chunk[place+2] = byte(streams), byte(streams>>32)
 			streams = streams >> 8 & 0x00ffffff00ffffff
-		}
-	}
-}
-
-type groupScaling struct{ scale, zero float32 }
-
-// normalise divides a row's scales so that the largest is near 1, which any 16-bit type
-// then holds with its full precision, and returns the row scale that makes up for it.
-func (f *Format) normalise(groups []groupScaling, row []byte, fields quant.Fields) float32 {
-	var divisor float32
-	for i := range groups {
-		groups[i].scale, groups[i].zero = f.Layout.Scaling(row, fields, i)
-		divisor = max(divisor, groups[i].scale, -groups[i].scale)
-	}
-	if f.ScaleBytes == 0 {
-		divisor, groups[0].scale = groups[0].scale, 1
-		return fields.RowScaleOf(row) * divisor
-	}
-	_, exponent := math.Frexp(float64(divisor))
-	inverse := math.Ldexp(1, -exponent)
-	for i := range groups {
-		groups[i].scale = float32(float64(groups[i].scale) * inverse)
-	}
-	return float32(float64(fields.RowScaleOf(row)) / inverse)
-}
-
-// packScales gives each of a record's groups those of the row's group that it lies in.
-func (f *Format) packScales(tile []byte, groups []groupScaling, row, cols int) {
-	unit, middle := f.unit(), float32(int(1)<<(f.Layout.Code.Bits()-1))
-	for col := 0; col < cols && f.ScaleBytes+f.ZeroBytes > 0; col += 1 << f.GroupShift {
-		g := groups[f.Layout.GroupOf(col)]
-		scales := tile[col/RecordCols*f.RecordBytes+f.codeBytes():]
-		zeros := scales[f.groups()*TileRows*int(f.ScaleBytes):]
-		at := (col%RecordCols>>f.GroupShift*8+row%8)*2 + row/8
-		switch scale := f.half(g.scale * unit); f.ScaleBytes {
-		case 1:
-			scales[at] = byte(max(0, int(scale&0x7fff)-int(f.ScaleBase&0xffff)) >> (f.mantissa() - 3))
-			if g.scale < 0 {
-				f.negate(tile, row, col)
-			}
-		case 2:
-			le.PutUint16(scales[2*at:], scale)
-		}
-		switch f.ZeroBytes {
-		case 1:
-			zeros[at] = byte(g.zero)
-		case 2:
-			le.PutUint16(zeros[2*at:], f.half((middle-g.zero)*g.scale))
-		}
-	}
-}
-
-// negate flips the signs of a group's small floats, since a one-byte scale has no sign.
-func (f *Format) negate(tile []byte, row, first int) {
-	bits := f.Layout.Code.Bits()
-	signs, flips := make([]byte, 2*bits+8), make([]byte, 128*bits)
-	for i := 1; i <= 16; i++ {
-		signs[(i*bits-1)/8] |= 1 << ((i*bits - 1) % 8)
-	}
-	for col := first; col < first+1<<f.GroupShift; col += 16 {
-		clear(flips)
-		dealRun(flips, signs, bits, row%8*4+col%64/16, row/8)
-		chunk := tile[col/RecordCols*f.RecordBytes+col%RecordCols/64*len(flips):]
-		for i, flip := range flips {
-			chunk[i] ^= flip
 		}
 	}
 }
