@@ -41,3 +41,17 @@ func TestAutoPrefersASecondCardToRAM(t *testing.T) {
 	info := must(r.Load(t.Context(), request))
 	equal(t, "the plan", []any{devicesOf(info), info.Plan.CPUMoELayers}, []any{[]string{"cuda:0", "cuda:1"}, 0})
 }
+
+func TestADefaultNumberOfLayersHoldsOnlyForExpertsOnACard(t *testing.T) {
+	r, sparse, dense := withCards(t, 80), sparseModel(t), client.LoadRequest{Model: tiny().write(t), DryRun: true}
+	r.configure("[defaults]\nn_cpu_moe = 2\n[models.a]\nmodel = %q\npreload = true", dense.Model)
+	must(r.Reload(t.Context()))
+	equal(t, "a declared dense model", r.ready().plan().CPUMoE, 0)
+	equal(t, "a dense load", must(r.Load(t.Context(), dense)).Plan.CPUMoELayers, 0)
+	sparse.DryRun = true
+	equal(t, "experts on a card", must(r.Load(t.Context(), sparse)).Plan.CPUMoELayers, 2)
+
+	dense.Options.CPUMoE = 2
+	_, err := r.Load(t.Context(), dense)
+	r.refused(err, client.ErrInvalidArgument, "has no experts")
+}

@@ -188,6 +188,9 @@ func (d document) model(name string) (m Model, err error) {
 	} else if m.Source == "" {
 		return m, d.errorf(key, `the model %q has no source; add model = "org/name", or an absolute path`, name)
 	}
+	var own Model
+	_ = d.decode(&own, func() error { return nil }, key...)
+	m.CPUMoEByDefault = own.CPUMoE == 0 && m.CPUMoE > 0
 	m.Aliases = Besides(name, m.Aliases)
 	m.Source, err = CleanSource(m.Source)
 	return m, errors.Join(err, m.Normalise())

@@ -116,6 +116,18 @@ func TestDefaultsYieldToAChoiceOfAnotherKey(t *testing.T) {
 	}
 }
 
+func TestAModelsOwnNumberOfLayersIsNoDefault(t *testing.T) {
+	for own, want := range map[string][2]any{"": {2, true}, "n-cpu-moe = 2": {2, false}, "n_cpu_moe = 0": {0, false}} {
+		file, err := read(t, "[defaults]\nn_cpu_moe = 2\n[models.a]\nmodel = 'org/a'\n"+own)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := file.Models["a"].Plan(); [2]any{got.CPUMoE, got.CPUMoEByDefault} != want {
+			t.Errorf("with %q the options are %+v", own, got)
+		}
+	}
+}
+
 func FuzzParse(f *testing.F) {
 	f.Add([]byte(sample))
 	f.Add([]byte(`models = {a = {model = "a/b", gpus = [[1]]}}`))

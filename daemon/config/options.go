@@ -47,6 +47,8 @@ type Options struct {
 	ChatTemplate  string `json:"chat_template,omitzero"`
 	TokenizerMode string `json:"tokenizer_mode,omitzero"`
 	CPUMoE        Layers `json:"n_cpu_moe,omitzero"`
+	// CPUMoEByDefault says that CPUMoE is a number from the config's defaults.
+	CPUMoEByDefault bool `json:"-"`
 }
 
 // Over returns the options, with defaults in the place of those that are unset or auto.
@@ -65,6 +67,7 @@ func (o Options) Over(defaults Options) (merged Options, err error) {
 			return merged, fault.InvalidArgument.In("options", "%w", err)
 		}
 	}
+	merged.CPUMoEByDefault = o.CPUMoEByDefault || o.CPUMoE == 0 && merged.CPUMoE > 0
 	return merged, nil
 }
 
@@ -124,7 +127,8 @@ func (o Options) Plan() plan.Options {
 		MaxModelLen: o.MaxModelLen, MaxSeqs: o.MaxNumSeqs, MaxStepTokens: o.MaxNumBatchedTokens,
 		GPUMemoryUtilization: o.GPUMemoryUtilization, KVCacheBytes: int64(o.KVCacheMemory),
 		TensorParallel: o.TensorParallelSize, PipelineParallel: o.PipelineParallelSize,
-		Eager: o.EnforceEager, NoPrefixCaching: bool(o.NoPrefixCaching), CPUMoE: int(o.CPUMoE),
+		Eager: o.EnforceEager, NoPrefixCaching: bool(o.NoPrefixCaching),
+		CPUMoE: int(o.CPUMoE), CPUMoEByDefault: o.CPUMoEByDefault,
 	}
 }
 

@@ -43,8 +43,10 @@ func (m *Manager) checkAlone(j *job) error {
 
 func (m *Manager) hostConfig(j *job, files *checkpoint) (hosts.Config, error) {
 	digests, err := files.held.Fingerprint()
+	options := j.options.Plan()
+	options.CPUMoEByDefault = false // hosts may have the number from different places
 	return hosts.Config{Cluster: m.cluster, Log: j.log, Holdings: hosts.Holdings{
-		Version: m.config.Version, Files: digests, Dummy: j.options.LoadFormat == config.Dummy, Options: j.options.Plan(),
+		Version: m.config.Version, Files: digests, Dummy: j.options.LoadFormat == config.Dummy, Options: options,
 	}}, err
 }
 

@@ -149,15 +149,19 @@ func (p *Plan) noteRAM(whole *op.Program) {
 		p.CPUMoE, english.Plural(len(mixtures(whole)), "layer", ""), size(bytes))
 }
 
+// layersForRAM counts the layers whose experts could leave a card.
+func (c chooser) layersForRAM() int {
+	if c.devices[0].Kind == CPU {
+		return 0
+	}
+	return len(mixtures(c.m.Program(c.m.MaxContext)))
+}
+
 // fewestInRAM resolves [AutoCPUMoE]: it finds the fewest layers that leave the cards room for a useful context.
 func (c chooser) fewestInRAM() (*Plan, error) {
-	layers := len(mixtures(c.m.Program(c.m.MaxContext)))
-	if c.devices[0].Kind == CPU {
-		layers = 0
-	}
 	trial := c
 	trial.terse = true
-	c.o.CPUMoE = sort.Search(layers, func(n int) bool {
+	c.o.CPUMoE = sort.Search(c.layersForRAM(), func(n int) bool {
 		trial.o.CPUMoE = n
 		p, err := trial.choose()
 		if tooBig, ok := errors.AsType[*DoesNotFitError](err); ok {

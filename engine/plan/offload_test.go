@@ -77,6 +77,10 @@ func TestExpertsThatDoNotFitAreRefusedWithTheWayOut(t *testing.T) {
 	if _, err := Place(dense, card, Options{CPUMoE: 2}); !errors.As(err, new(*OptionError)) {
 		t.Errorf("a dense model got %v", err)
 	}
+	onCPU := []Device{{Kind: CPU, FreeBytes: 64 * gib, TotalBytes: 64 * gib, Threads: 4}}
+	if p, err := Across(m, onCPU, Options{CPUMoE: 2, CPUMoEByDefault: true}); err != nil || p.CPUMoE != 0 {
+		t.Errorf("a default, on the CPU: %v", err)
+	}
 	if _, err := Place(dense, card, Options{CPUMoE: AutoCPUMoE}); err != nil {
 		t.Errorf("auto refused a dense model: %v", err)
 	}

@@ -28,6 +28,8 @@ type Options struct {
 	Eager, NoPrefixCaching           bool
 	// CPUMoE is the number of layers whose experts stay in RAM, or [AutoCPUMoE].
 	CPUMoE int
+	// CPUMoEByDefault says that the number was not given for this model, so it holds only for experts on a card.
+	CPUMoEByDefault bool `json:"-"`
 }
 
 // OptionError reports an option that is invalid, or that this model or device cannot honour.

@@ -48,6 +48,9 @@ func (c chooser) choose() (*Plan, error) {
 	} else if len(c.devices) == 0 {
 		return nil, errors.New("there is no device to plan for")
 	}
+	if c.o.CPUMoEByDefault && c.layersForRAM() == 0 {
+		c.o.CPUMoE = 0
+	}
 	if c.o.CPUMoE == AutoCPUMoE {
 		return c.fewestInRAM()
 	} else if c.o.leavesShapeOpen() {
