@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -21,6 +22,8 @@ const (
 	// A reader that converts holds a piece on Go's heap, which the plan's reserve covers.
 	pieceBytes = 512 << 10
 	maxReaders = 16
+	// Each request for huge pages waits for every core, one request at a time.
+	collapseBytes = 16 * simd.HugePage
 )
 
 // seals keep a finished image from changing through any descriptor or new mapping.
@@ -102,12 +105,9 @@ func (w *weights) fill(readers int, progress backend.Progress) error {
 
 	image := w.memory.Bytes
 	progress(backend.ReadingWeights, 0, w.Bytes)
-	// Most systems give a memfd huge pages only on this explicit request, which
-	// needs one small page to start from. Small pages serve where it is refused.
-	_ = inParallel(readers, len(image)/simd.HugePage, func(i int) error {
-		page := image[i*simd.HugePage:][:simd.HugePage]
-		page[0] = 0
-		_ = unix.Madvise(page, unix.MADV_COLLAPSE)
+	runs := slices.Collect(slices.Chunk(image[:len(image)/simd.HugePage*simd.HugePage], collapseBytes))
+	_ = inParallel(readers, len(runs), func(i int) error {
+		collapse(runs[i])
 		return nil
 	})
 
@@ -131,6 +131,15 @@ func (w *weights) fill(readers int, progress backend.Progress) error {
 		return fmt.Errorf("sealing the weights: %w", err)
 	}
 	return nil
+}
+
+// collapse asks for huge pages, which most systems give a memfd only on this request.
+// Each needs one small page to start from. Small pages serve where it is refused.
+func collapse(pages []byte) {
+	for at := 0; at < len(pages); at += simd.HugePage {
+		pages[at] = 0
+	}
+	_ = unix.Madvise(pages, unix.MADV_COLLAPSE)
 }
 
 // inParallel calls do for each index below n, in about that order, until one fails.
