@@ -25,7 +25,7 @@ type Span struct {
 	Slot, Row, Pos, Len int
 }
 
-// Work is one block's share of a span; attention.cuh describes its fields.
+// Work is one block's share of a span; prefill.cuh describes its fields.
 type Work struct {
 	Slot, Row, Pos        int32
 	First, Count          int32

@@ -23,6 +23,7 @@ struct BridgeArgs {
   Gate gate;
   int width;
   Type half, to;
+  int rows, ahead;  // the sums of the row so far ahead are fetched to L2
 };
 
 DEVICE void widen(float (&v)[8], uint4 bits, Type half) {
@@ -54,8 +55,9 @@ struct Sums {
 };
 
 // four_codes rounds values that have been divided by their scale.
-DEVICE uint32_t four_codes(const float* v, Type to) {
-  if (to == Type::kE4M3) return permute(e4m3_pair(v[0], v[1]), e4m3_pair(v[2], v[3]), 0x5410);
+template <bool kInteger>
+DEVICE uint32_t four_codes(const float* v) {
+  if (!kInteger) return permute(e4m3_pair(v[0], v[1]), e4m3_pair(v[2], v[3]), 0x5410);
   uint32_t codes[4];
 #pragma unroll
   for (int i = 0; i < 4; i++) codes[i] = __float_as_uint(fminf(fmaxf(v[i], -127.f), 127.f) + 0x1.8p23f);  // whose last place is 1
@@ -95,25 +97,35 @@ struct Bridge : Block<kThreadCount, kThreadCount / 32 * sizeof(float2), 1024 / k
 
   // Integer sums take twice the registers, so they come a pass at a time.
   template <bool kInteger>
-  static DEVICE void gate_sums(Values& v, const Args& a, int64_t row) {
+  static DEVICE void gate_sums(Values& v, const Args& a, int64_t row, Gate gate) {
     Sums<kInteger> gates[kPasses] = {}, ups[kPasses] = {};
     auto load = [&](int pass, int col) { gates[pass].load(a.sums, 2 * row + col), ups[pass].load(a.sums, 2 * row + a.width + col); };
     if (!kInteger) each_pass(a, load);
     const float row_scale = a.row_scales[blockIdx.x];
+    // Few such blocks fit on an SM, so memory would idle while they calculate.
+    if (static_cast<int>(blockIdx.x) + a.ahead < a.rows) {
+      const int bytes = a.width * (kInteger ? 8 : 4);
+      const char* later = static_cast<const char*>(a.sums) + int64_t{blockIdx.x + a.ahead} * bytes;
+#pragma unroll 1
+      for (int at = threadIdx.x * 128; at < bytes; at += kThreadCount * 128) prefetch_l2(later + at);
+    }
     each_pass(a, [&](int pass, int col) {
       if (kInteger) load(pass, col);
       float up[8];
       gates[pass].scaled(v[pass], row_scale, a.column_scales + col);
       ups[pass].scaled(up, row_scale, a.column_scales + a.width + col);
 #pragma unroll
-      for (int i = 0; i < 8; i++) v[pass][i] = a.gate(v[pass][i], up[i]);
+      for (int i = 0; i < 8; i++) v[pass][i] = gate(v[pass][i], up[i]);
     });
   }
 
   static DEVICE void load(Values& v, const Args& a, int64_t row) {
     const bool integer = a.to == Type::kInt8;
     if (kSource == Source::kGated) {
-      integer ? gate_sums<true>(v, a, row) : gate_sums<false>(v, a, row);
+      if (integer) return gate_sums<true>(v, a, row, a.gate);
+      // Most gates have no limit, and a third fewer instructions once the compiler knows it.
+      if (a.gate.limit < 3e38f || a.gate.shift) return gate_sums<false>(v, a, row, a.gate);
+      gate_sums<false>(v, a, row, {a.gate.slope, a.gate.cubic, kInfinity, -0.f});
     } else if (kSource == Source::kResidual) {
       each_pass(a, [&](int pass, int col) { load8(v[pass], static_cast<const float*>(a.in.x) + row + col); });
       if (a.sums) integer ? add_sums<true>(v, a, row) : add_sums<false>(v, a, row);
@@ -122,6 +134,17 @@ struct Bridge : Block<kThreadCount, kThreadCount / 32 * sizeof(float2), 1024 / k
       each_pass(a, [&](int pass, int col) { bits[pass] = as<uint4>(static_cast<const Half*>(a.in.x) + row + col); });
       each_pass(a, [&](int pass, int) { widen(v[pass], bits[pass], a.half); });
     }
+  }
+
+  template <bool kInteger>
+  static DEVICE void store_codes(Values& v, const Args& a, int64_t row, float divisor) {
+    const float inverse = 1.f / divisor;
+    each_pass(a, [&](int pass, int col) {
+      // The gate's own last bit is approximate, so an exact division would add nothing to it.
+#pragma unroll
+      for (float& value : v[pass]) value = kSource == Source::kGated ? value * inverse : divide(value, divisor, inverse);
+      as<uint2>(static_cast<char*>(a.out) + row + col) = {four_codes<kInteger>(v[pass]), four_codes<kInteger>(v[pass] + 4)};
+    });
   }
 
   static DEVICE void run(const Args& a) {
@@ -160,12 +183,7 @@ struct Bridge : Block<kThreadCount, kThreadCount / 32 * sizeof(float2), 1024 / k
     float scale = a.in.fixed_scale ? a.in.fixed_scale : seen.y ? seen.y * factor / a.in.rounding.largest : 1.f;
     scale += 0.f * seen.x;  // clamping would hide a NaN
     if (threadIdx.x == 0) a.row_scales[blockIdx.x] = scale;
-    const float divisor = scale / factor, inverse = 1.f / divisor;
-    each_pass(a, [&](int pass, int col) {
-#pragma unroll
-      for (float& value : v[pass]) value = fmaf(fmaf(-value * inverse, divisor, value), inverse, value * inverse);  // a division
-      as<uint2>(static_cast<char*>(a.out) + row + col) = {four_codes(v[pass], a.to), four_codes(v[pass] + 4, a.to)};
-    });
+    a.to == Type::kInt8 ? store_codes<true>(v, a, row, scale / factor) : store_codes<false>(v, a, row, scale / factor);
   }
 };
 EXPORT_KERNEL(halves_4096, Bridge<Source::kHalves, 128, 4>)

@@ -69,10 +69,11 @@ func (q *Queue) bridge(p product, to quant.DType) bool {
 		in                                 inputArgs
 		sums, columnScales, rowScales, out Ptr
 		gate                               Gate
-		width, half, to                    int32
+		width, half, to, rows, ahead       int32
 	}
 	a := args{
 		in: p.in, rowScales: q.scratch.InputScales, out: p.prepared,
+		rows: int32(p.Rows), ahead: int32(2 * q.card.SMs),
 		width: int32(p.K), half: int32(slices.Index(bridgeTypes, q.dtype)), to: int32(slices.Index(bridgeTypes, to)),
 	}
 	source := "halves"

@@ -6,8 +6,21 @@
 // there, and a masked weight of 0 would not hide that.
 #pragma once
 
-#include "attention.cuh"
+#include "cache.cuh"
 #include "hopper.cuh"
+
+// Work is a block's share of a span. The query heads that share a KV head are
+// packed as rows, token by token, so that each page is read once for them all.
+struct Work {
+  int slot, row, pos;         // the span's slot, and its first row and position
+  int first, count;           // the packed rows
+  int begin, end;             // the positions to attend to
+  int split, splits, shares;  // which of how many ranges, and their first entry in PrefillArgs::shares
+
+  DEVICE bool holds(int at) const { return at >= begin && at < end; }
+  // page returns the page that holds a position, or 0 where the table need not be valid.
+  DEVICE int page(const Cache& cache, int at) const { return at < end ? cache.table(slot)[static_cast<uint32_t>(at) / kPageSize] : 0; }
+};
 
 struct PrefillArgs {
   Cache cache;
@@ -54,6 +67,12 @@ struct Scales {
   float keys[kKeys], values[kKeys];
 };
 
+// widen_run returns the first or the second 8 columns of 16 codes.
+template <class T>
+DEVICE uint4 widen_run(const Cache& cache, uint4 codes, int odd) {
+  return {cache.widen<T>(codes.x, odd), cache.widen<T>(codes.y, odd), cache.widen<T>(codes.z, odd), cache.widen<T>(codes.w, odd)};
+}
+
 // Pages is one warp's part in bringing kKeys keys or values to shared memory: whole pages,
 // or where there are more warps than pages, some panels of one.
 //
@@ -81,7 +100,7 @@ struct Pages {
   static DEVICE Pages find(const Cache& cache, const Work& work, int pos) {
     Pages pages;
 #pragma unroll
-    for (int i = 0; i < kMine; i++) pages.ids[i] = page_at(cache.table(work.slot), pos + first_key() + i * kPageSize, work);
+    for (int i = 0; i < kMine; i++) pages.ids[i] = work.page(cache, pos + first_key() + i * kPageSize);
     return pages;
   }
 
@@ -102,7 +121,7 @@ struct Pages {
     };
     if (cache.head_dim == kDim && pos >= work.begin && pos + kKeys <= work.end) return copy(kDim * kBytes, [](int, int) { return true; });
     const int mine = pos + first_key() + lane_id() / kLanes;
-    copy(row_bytes, [&](int row, int panel) { return within(work, mine + row) && byte + panel * 64 * kBytes < row_bytes; });
+    copy(row_bytes, [&](int row, int panel) { return work.holds(mine + row) && byte + panel * 64 * kBytes < row_bytes; });
   }
 
   // widen follows the arrival of this thread's copies.
@@ -117,15 +136,13 @@ struct Pages {
       const uint4 codes = next;
       if (i + 1 < kRuns) next = run(i + 1, 0);
 #pragma unroll
-      for (int odd = 0; odd < 2; odd++) {
-        run(i, odd) = {cache.widen<T>(codes.x, odd), cache.widen<T>(codes.y, odd), cache.widen<T>(codes.z, odd), cache.widen<T>(codes.w, odd)};
-      }
+      for (int odd = 0; odd < 2; odd++) run(i, odd) = widen_run<T>(cache, codes, odd);
     }
   }
 
   // read_scales returns the two scales of this lane's position, which keep_scales stores.
   DEVICE float2 read_scales(const Cache& cache, const Work& work, int kv_head, int pos) const {
-    if (!within(work, pos + scaled_key())) return {};
+    if (!work.holds(pos + scaled_key())) return {};
     const char* at = start(cache, lane_id() < kPageSize ? ids[0] : ids[kMine - 1], kv_head, kPageSize * cache.head_dim + lane_id() % kPageSize * 4);
     return {load_fresh(&as<float>(at)), load_fresh(&as<float>(at + cache.values_offset))};
   }
@@ -137,7 +154,6 @@ struct Pages {
     return cache.pages + (kv_head * head_bytes + offset) + uint64_t{id} * cache.stride;
   }
   static DEVICE int scaled_key() { return first_key() + lane_id() % (kMine * kPageSize); }
-  static DEVICE bool within(const Work& work, int pos) { return pos >= work.begin && pos < work.end; }
 };
 
 // Scores are a warp's 16 rows against kKeys keys. A lane holds rows lane/4 and lane/4 + 8: its two "halves".

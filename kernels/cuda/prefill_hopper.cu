@@ -11,25 +11,79 @@
 // Oracle  ref.Attention.
 #include "prefill.cuh"
 
-template <int kDim>
-struct Shape {
-  static constexpr int kGroups = kDim <= 128 ? 3 : 2, kKeys = kDim <= 128 ? 128 : 128 * 128 / kDim, kStages = 5;
-  static constexpr int kCols = kDim <= 256 ? kDim : 256, kParts = kDim / kCols, kRows = 64 * kGroups / kParts;
+// Staged holds a warp's 8-bit pages as the cache does. Bulk copies bring them, which leaves the warp's
+// few registers to the widening: with addresses of its own to keep, it could not hold pace with the products.
+template <int kDim, int kPages>
+struct Staged {
+  static constexpr int kKeys = kPages * kPageSize;
 
+  alignas(16) char pages[2][kPages][kPageSize * (kDim + 4)];  // keys, then values
+  Barrier landed[2];
+
+  // find returns the page that this lane fetches.
+  static DEVICE int find(const Cache& cache, const Work& work, int pos) { return work.page(cache, pos + lane_id() % kPages * kPageSize); }
+
+  DEVICE void fetch(const Cache& cache, const Work& work, int kv_head, int pos, int page, int values) {
+    const int lane = lane_id(), bytes = pos + lane * kPageSize < work.end ? cache.values_offset : 0;
+    if (lane >= kPages) return;
+    landed[values].arrive_expecting(bytes);
+    if (bytes) copy_bulk(pages[values][lane], cache.keys(page, kv_head) + values * bytes, bytes, landed[values]);
+  }
+
+  // widen fills a tile's rows from `first` on. Its row 0 is at pos.
+  template <class T, class Tile>
+  DEVICE void widen(Tile& tile, int first, const Cache& cache, const Work& work, int pos, int values) const {
+    constexpr int kPanels = kDim / 64, kRuns = kKeys / 8 * kPanels;
+    // Odd rows take the panels of each pair in the other order, which spreads the loads over all banks.
+    const int row = lane_id() / 4, run = lane_id() % 4, swap = kPanels > 1 ? row % 2 : 0;
+    auto load = [&](int i) {
+      const int key = i / kPanels * 8, col = (i % kPanels ^ swap) * 64 + run * 16;
+      const char* from = pages[values][key / kPageSize] + (key % kPageSize + row) * cache.head_dim + col;
+      return work.holds(pos + first + key + row) && col < cache.head_dim ? as<uint4>(from) : uint4{};
+    };
+    uint4 next = load(0);  // the compiler cannot tell that a load may pass a store
+#pragma unroll
+    for (int i = 0; i < kRuns; i++) {
+      const uint4 codes = next;
+      if (i + 1 < kRuns) next = load(i + 1);
+      char* to = tile.bytes + (i % kPanels ^ swap) * Tile::kPanelBytes + (first + i / kPanels * 8) * 128;
+#pragma unroll
+      for (int odd = 0; odd < 2; odd++) as<uint4>(to + swizzle(row, 2 * run + odd)) = widen_run<T>(cache, codes, odd);
+    }
+  }
+
+  template <int kAll>
+  DEVICE void keep_scales(Scales<kAll>& to, int first, const Cache& cache, const Work& work, int pos) const {
+    const int key = lane_id() % kKeys, at = kPageSize * cache.head_dim + key % kPageSize * 4;
+    const bool held = work.holds(pos + first + key);
+    to.keys[first + key] = held ? as<float>(pages[0][key / kPageSize] + at) : 0.f;
+    to.values[first + key] = held ? as<float>(pages[1][key / kPageSize] + at) : 0.f;
+  }
+};
+
+template <int kDim, int kBytes>
+struct Shape {
+  static constexpr int kGroups = kDim <= 128 ? 3 : 2, kKeys = kDim <= 128 ? 128 : 128 * 128 / kDim, kStages = kBytes == 2 ? 5 : 4;
+  static constexpr int kCols = kDim <= 256 ? kDim : 256, kParts = kDim / kCols, kRows = 64 * kGroups / kParts;
+  static constexpr int kWideners = kKeys < 64 ? kKeys / kPageSize : 4;  // warps, which take whole pages
+
+  struct EightBits {
+    Scales<kKeys> scales[4];  // outlast their keys in the ring
+    Staged<kDim, kKeys / kPageSize / kWideners> staged[kWideners];
+  };
   struct Shared {
     Panels<kRows, kDim> queries;
     Panels<kKeys, kDim> ring[kStages];  // keys and values by turns
-    Scales<kKeys> scales[4];            // outlast their keys in the ring
     Barrier full[kStages], empty[kStages];
+    std::conditional_t<kBytes == 1, EightBits, char> eight;
   };
 };
 
-template <class T, int kDim, int kBytes, class S = Shape<kDim>>
+template <class T, int kDim, int kBytes, class S = Shape<kDim, kBytes>>
 struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
   using Args = PrefillArgs;
   using Shared = typename S::Shared;
   static constexpr int kGroups = S::kGroups, kKeys = S::kKeys, kStages = S::kStages, kCols = S::kCols, kParts = S::kParts;
-  using Mine = Pages<kDim, kBytes, kKeys, 4>;
 
   // Cursor walks the ring.
   struct Cursor {
@@ -54,43 +108,66 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
     return w;
   }
 
-  static DEVICE void produce(const Args& a) {
-    Cursor cursor;
-    int narrow = -1;  // an 8-bit tile is widened while the next one is on its way
-    auto widen = [&] {
-      Mine::template widen<T>(shared().ring[narrow], a.cache);
-      shared().full[narrow].arrive();
-    };
-    for (int round = 0, step = 0, item; (item = item_of(a, round)) < a.items; round++) {
+  // each_item visits this block's work, with its KV head and the first position of its first page.
+  template <class Visit>
+  static DEVICE void each_item(const Args& a, Visit visit) {
+    for (int round = 0, item; (item = item_of(a, round)) < a.items; round++) {
       const Work work = work_of(a, item);
-      const int kv_head = a.kv_head_of(item);
-      int pos = work.begin / kPageSize * kPageSize;
+      visit(work, a.kv_head_of(item), work.begin / kPageSize * kPageSize);
+    }
+  }
+
+  static DEVICE void copy_pages(const Args& a) {
+    using Mine = Pages<kDim, 2, kKeys, 4>;
+    Cursor cursor;
+    each_item(a, [&](const Work& work, int kv_head, int pos) {
       Mine pages = Mine::find(a.cache, work, pos);
       await_previous();
-      for (; pos < work.end; pos += kKeys, step++) {
+      for (; pos < work.end; pos += kKeys) {
         const Mine next = Mine::find(a.cache, work, pos + kKeys);
-        const float2 scales = kBytes == 1 ? pages.read_scales(a.cache, work, kv_head, pos) : float2{};
 #pragma unroll 1
         for (int values = 0; values < 2; values++) {
           const Cursor at = cursor.take();
           shared().empty[at.stage].await(at.parity ^ 1);
           pages.fetch(shared().ring[at.stage], a.cache, work, kv_head, pos, values * a.cache.values_offset);
-          if constexpr (kBytes == 2) {
-            shared().full[at.stage].arrive_after_copies();
-          } else {
-            commit_copies();
-            await_copies<1>();
-            if (values) Mine::keep_scales(shared().scales[step & 3], scales);
-            if (narrow >= 0) widen();
-            narrow = at.stage;
-          }
+          shared().full[at.stage].arrive_after_copies();
         }
         pages = next;
       }
-    }
+    });
     commit_copies();
     await_copies<0>();
-    if constexpr (kBytes == 1) widen();
+  }
+
+  static DEVICE void widen_pages(const Args& a) {
+    const int warp = uniform(warp_id());
+    if (warp >= S::kWideners) return;
+    auto& staged = shared().eight.staged[warp];
+    const int first_key = warp * (kKeys / S::kWideners);
+    Cursor cursor;
+    int step = 0;
+    each_item(a, [&](const Work& work, int kv_head, int pos) {
+      int page = staged.find(a.cache, work, pos + first_key);
+      await_previous();
+      for (int values = 0; values < 2; values++) staged.fetch(a.cache, work, kv_head, pos + first_key, page, values);
+      for (; pos < work.end; pos += kKeys, step++) {
+        page = staged.find(a.cache, work, pos + kKeys + first_key);
+#pragma unroll 1
+        for (int values = 0; values < 2; values++) {
+          const Cursor at = cursor.take();
+          shared().empty[at.stage].await(at.parity ^ 1);
+          staged.landed[values].await(step & 1);
+          staged.template widen<T>(shared().ring[at.stage], first_key, a.cache, work, pos, values);
+          if (!values) {  // the values' scales go into the weights, so they are needed before the values are
+            staged.landed[1].await(step & 1);
+            staged.keep_scales(shared().eight.scales[step & 3], first_key, a.cache, work, pos);
+          }
+          shared().full[at.stage].arrive();
+          sync_warp();
+          if (pos + kKeys < work.end) staged.fetch(a.cache, work, kv_head, pos + kKeys + first_key, page, values);
+        }
+      }
+    });
   }
 
   // Consumer is what a warp keeps from one item to the next.
@@ -115,7 +192,7 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
       shared().full[at.stage].await(at.parity);
       fence_async();  // in the copying warps it would wait for the next tile too
       wgmma_fence();
-      issue(Operand::at(&shared().ring[at.stage], Mine::Tile::kPanelBytes));
+      issue(Operand::at(&shared().ring[at.stage], Panels<kKeys, kDim>::kPanelBytes));
       wgmma_commit();
       wgmma_await<0>();
       if (lane_id() == 0) shared().empty[at.stage].arrive();
@@ -155,10 +232,10 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
       for (int pos = work.begin / kPageSize * kPageSize; pos < work.end; pos += kKeys, step++) {
         Scores<kKeys> scores;
         score(scores);
-        if constexpr (kBytes == 1) scores.scale(shared().scales[step & 3].keys);
+        if constexpr (kBytes == 1) scores.scale(shared().eight.scales[step & 3].keys);
         if (!open.holds(pos, kKeys)) scores.mask(a, work, first_row, pos);
         strip.weigh(scores, a.scale_log2);
-        if constexpr (kBytes == 1) scores.scale(shared().scales[step & 3].values);
+        if constexpr (kBytes == 1) scores.scale(shared().eight.scales[step & 3].values);
         strip.rescale();
         accumulate(strip, scores);
       }
@@ -177,11 +254,16 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
 
   static DEVICE void run(const Args& a) {
     release_next();
-    if (threadIdx.x < kStages) shared().full[threadIdx.x].init(128), shared().empty[threadIdx.x].init(4 * kGroups);
+    if (threadIdx.x < kStages) shared().full[threadIdx.x].init(kBytes == 2 ? 128 : 32 * S::kWideners), shared().empty[threadIdx.x].init(4 * kGroups);
+    if constexpr (kBytes == 1) {
+      if (threadIdx.x < 2 * S::kWideners) shared().eight.staged[threadIdx.x / 2].landed[threadIdx.x % 2].init(kKeys / kPageSize / S::kWideners);
+    }
+    fence_async();
     sync_block();
     if (const int group = warpgroup_id(); group == 0) {
       shrink_registers<kGroups == 2 ? 56 : 32>();
-      produce(a);
+      if constexpr (kBytes == 2) copy_pages(a);
+      else widen_pages(a);
     } else {
       grow_registers<kGroups == 2 ? 224 : 160>();
       Consumer{a, group - 1}.run();
