@@ -55,9 +55,8 @@ struct Sums {
 };
 
 // four_codes rounds values that have been divided by their scale.
-template <bool kInteger>
-DEVICE uint32_t four_codes(const float* v) {
-  if (!kInteger) return permute(e4m3_pair(v[0], v[1]), e4m3_pair(v[2], v[3]), 0x5410);
+DEVICE uint32_t four_codes(const float* v, Type to) {
+  if (to == Type::kE4M3) return permute(e4m3_pair(v[0], v[1]), e4m3_pair(v[2], v[3]), 0x5410);
   uint32_t codes[4];
 #pragma unroll
   for (int i = 0; i < 4; i++) codes[i] = __float_as_uint(fminf(fmaxf(v[i], -127.f), 127.f) + 0x1.8p23f);  // whose last place is 1
@@ -97,7 +96,7 @@ struct Bridge : Block<kThreadCount, kThreadCount / 32 * sizeof(float2), 1024 / k
 
   // Integer sums take twice the registers, so they come a pass at a time.
   template <bool kInteger>
-  static DEVICE void gate_sums(Values& v, const Args& a, int64_t row, Gate gate) {
+  static DEVICE void gate_sums(Values& v, const Args& a, int64_t row) {
     Sums<kInteger> gates[kPasses] = {}, ups[kPasses] = {};
     auto load = [&](int pass, int col) { gates[pass].load(a.sums, 2 * row + col), ups[pass].load(a.sums, 2 * row + a.width + col); };
     if (!kInteger) each_pass(a, load);
@@ -114,18 +113,19 @@ struct Bridge : Block<kThreadCount, kThreadCount / 32 * sizeof(float2), 1024 / k
       float up[8];
       gates[pass].scaled(v[pass], row_scale, a.column_scales + col);
       ups[pass].scaled(up, row_scale, a.column_scales + a.width + col);
+      auto apply = [&](Gate gate) {
 #pragma unroll
-      for (int i = 0; i < 8; i++) v[pass][i] = gate(v[pass][i], up[i]);
+        for (int i = 0; i < 8; i++) v[pass][i] = gate(v[pass][i], up[i]);
+      };
+      // Most gates have no limit, and a third fewer instructions once the compiler knows it.
+      a.gate.limit < 3e38f || a.gate.shift ? apply(a.gate) : apply({a.gate.slope, a.gate.cubic, kInfinity, -0.f});
     });
   }
 
   static DEVICE void load(Values& v, const Args& a, int64_t row) {
     const bool integer = a.to == Type::kInt8;
     if (kSource == Source::kGated) {
-      if (integer) return gate_sums<true>(v, a, row, a.gate);
-      // Most gates have no limit, and a third fewer instructions once the compiler knows it.
-      if (a.gate.limit < 3e38f || a.gate.shift) return gate_sums<false>(v, a, row, a.gate);
-      gate_sums<false>(v, a, row, {a.gate.slope, a.gate.cubic, kInfinity, -0.f});
+      integer ? gate_sums<true>(v, a, row) : gate_sums<false>(v, a, row);
     } else if (kSource == Source::kResidual) {
       each_pass(a, [&](int pass, int col) { load8(v[pass], static_cast<const float*>(a.in.x) + row + col); });
       if (a.sums) integer ? add_sums<true>(v, a, row) : add_sums<false>(v, a, row);
@@ -136,14 +136,14 @@ struct Bridge : Block<kThreadCount, kThreadCount / 32 * sizeof(float2), 1024 / k
     }
   }
 
-  template <bool kInteger>
+  template <Type kTo>
   static DEVICE void store_codes(Values& v, const Args& a, int64_t row, float divisor) {
     const float inverse = 1.f / divisor;
     each_pass(a, [&](int pass, int col) {
       // The gate's own last bit is approximate, so an exact division would add nothing to it.
 #pragma unroll
       for (float& value : v[pass]) value = kSource == Source::kGated ? value * inverse : divide(value, divisor, inverse);
-      as<uint2>(static_cast<char*>(a.out) + row + col) = {four_codes<kInteger>(v[pass]), four_codes<kInteger>(v[pass] + 4)};
+      as<uint2>(static_cast<char*>(a.out) + row + col) = {four_codes(v[pass], kTo), four_codes(v[pass] + 4, kTo)};
     });
   }
 
@@ -183,7 +183,7 @@ struct Bridge : Block<kThreadCount, kThreadCount / 32 * sizeof(float2), 1024 / k
     float scale = a.in.fixed_scale ? a.in.fixed_scale : seen.y ? seen.y * factor / a.in.rounding.largest : 1.f;
     scale += 0.f * seen.x;  // clamping would hide a NaN
     if (threadIdx.x == 0) a.row_scales[blockIdx.x] = scale;
-    a.to == Type::kInt8 ? store_codes<true>(v, a, row, scale / factor) : store_codes<false>(v, a, row, scale / factor);
+    a.to == Type::kInt8 ? store_codes<Type::kInt8>(v, a, row, scale / factor) : store_codes<Type::kE4M3>(v, a, row, scale / factor);
   }
 };
 EXPORT_KERNEL(halves_4096, Bridge<Source::kHalves, 128, 4>)
