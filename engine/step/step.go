@@ -26,7 +26,7 @@ type Step struct {
 	Spans []Span
 	// Snapshots is by ascending row.
 	Snapshots []Snapshot
-	// Queries lists the rows that want logits, by ascending row. It may be empty.
+	// Queries lists the rows that want logits, by ascending row, each once. It may be empty.
 	Queries []Query
 	// Results has an entry for each query; the back end fills them in.
 	Results []Result

@@ -73,6 +73,27 @@ struct Copy : Block<256> {
 };
 EXPORT_KERNEL(copy, Copy)
 
+// KeepRows moves some rows to the top, in place: a thread takes its columns through them
+// in order, and the rows ascend, so none is overwritten before it has moved.
+struct KeepRows : Block<64> {
+  struct Args {
+    uint4* values;
+    const int* kept;
+    int count, width;
+  };
+
+  static DEVICE void run(const Args& a) {
+    release_next();
+    await_previous();
+    const int col = blockIdx.x * kThreads + threadIdx.x;
+    if (col >= a.width) return;
+    for (int64_t row = 0; row < a.count; row++) {
+      if (const int64_t from = a.kept[row]; from > row) a.values[row * a.width + col] = a.values[from * a.width + col];
+    }
+  }
+};
+EXPORT_KERNEL(keep_rows, KeepRows)
+
 // Stamp notes the time at which all kernels before it have ended.
 struct Stamp : Block<32> {
   struct Args {

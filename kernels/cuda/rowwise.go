@@ -73,6 +73,17 @@ func (q *Queue) Lookup(rows int, e Embed, table Weights) {
 	launch(q, name, rows, choose.CeilDiv(int(e.Width), 4*pack.RecordCols), args{table.args(int(e.Width)), e.Out, e.Rows, e.LastTokens, e.First})
 }
 
+// KeepRows moves the rows that kept lists, in ascending order, to the top of values. Zeros may pad
+// the list. A row is a multiple of 16 bytes.
+func (q *Queue) KeepRows(values Ptr, rowBytes int, kept Ptr, count int) {
+	type args struct {
+		values, kept Ptr
+		count, width int32
+	}
+	width := rowBytes / 16
+	launch(q, kernelName{module: "rowwise", name: "keep_rows"}, choose.CeilDiv(width, 64), 1, args{values, kept, int32(count), int32(width)})
+}
+
 func (q *Queue) rowwise(name string) kernelName {
 	return kernelName{module: "rowwise", name: name, dtype: q.dtype}
 }

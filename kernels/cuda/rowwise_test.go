@@ -75,3 +75,15 @@ func TestRMSNormGathersAndNormalisesRowsPastTheRangeOfFloat16(t *testing.T) {
 		}
 	})
 }
+
+func TestKeepRowsMovesThemUpOverEachOther(t *testing.T) {
+	const width = 260
+	r, kept := newRig(t, quant.BF16), []int32{0, 2, 3, 4, 8}
+	x := r.random(9*width, 1)
+	at, want := put(r, x), slices.Clone(x)
+	for row, from := range kept {
+		copy(want[row*width:], x[from*width:][:width])
+	}
+	r.KeepRows(at, 4*width, put(r, kept), len(kept))
+	r.near("rows", get[float32](r, at, len(x)), want, 0)
+}

@@ -38,6 +38,8 @@ type gpu struct {
 	teams   teams
 
 	stages []stage
+	// inTail is set from [gpu.beginTail] on, and so stays set where the stages have a tail.
+	inTail bool
 	// exact is set while RunExact runs the stages.
 	exact bool
 	// err is the first failure of an upload or an exchange that a stage needs.
@@ -166,7 +168,7 @@ func (g *gpu) forward() error { return g.run(g.stages) }
 
 func (g *gpu) run(stages []stage) error {
 	for _, s := range stages {
-		if !s.sampled {
+		if queriesOnly := s.sampled || s.tail && g.frame.dropsRows; !queriesOnly {
 			s.run(g.frame.rows)
 		} else if g.frame.queries > 0 {
 			s.run(g.frame.queries)

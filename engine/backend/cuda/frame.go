@@ -11,6 +11,8 @@ import (
 type frame struct {
 	rows, queries               int
 	rowsAt, gatherAt, queriesAt cuda.Ptr
+	// dropsRows is set where the stages of the tail take only the rows that want logits.
+	dropsRows bool
 	// attention has an entry for each group.
 	attention []attentionWork
 }
@@ -40,6 +42,7 @@ func (g *gpu) send(s *step.Step, rows, queries int, host []byte) error {
 	}
 	p := packer{memory: host, at: g.buffer(g.buffers.Input)}
 	g.frame.rows, g.frame.queries = rows, queries
+	g.frame.dropsRows = g.inTail && len(s.Queries) < len(s.Tokens)
 	g.packRows(&p, s)
 	g.packQueries(&p, s)
 	g.packRecurrence(&p, s)

@@ -18,7 +18,9 @@ type stage struct {
 	kind any
 	// sampled stages have a row for each query, and the others one for each token.
 	sampled bool
-	run     func(rows int)
+	// tail stages have a row for each query too, in a step that drops the other rows.
+	tail bool
+	run  func(rows int)
 }
 
 // lower turns the program into stages. A product absorbs the norm before it and the activation
@@ -48,10 +50,12 @@ func (g *gpu) lower() error {
 			g.gateColumns(o)
 		case op.Attend:
 			g.attend(o)
+			g.beginTail(o.Out)
 		case op.Experts:
 			i += g.experts(nil, o)
 		case op.DeltaRule:
 			g.deltaRule(o)
+			g.beginTail(o.Out)
 		case op.SigmoidGate:
 			g.sigmoidGate(o)
 		case op.Linear:
@@ -83,7 +87,8 @@ func (g *gpu) lower() error {
 	if g.samples() {
 		g.sample()
 	}
-	g.add("stamp", false, func(int) { g.queue.Stamp(g.buffer(g.buffers.Results) + 8) })
+	// Every step ends so, even one that drops all its rows.
+	g.stages = append(g.stages, stage{kind: "stamp", run: func(int) { g.queue.Stamp(g.buffer(g.buffers.Results) + 8) }})
 	return g.err
 }
 
@@ -99,7 +104,7 @@ func unsupported(o op.Op) error {
 }
 
 func (g *gpu) add(kind any, sampled bool, run func(rows int)) {
-	g.stages = append(g.stages, stage{kind, sampled, run})
+	g.stages = append(g.stages, stage{kind, sampled, g.inTail, run})
 }
 
 func (g *gpu) embed(o op.Embed) {
@@ -140,7 +145,7 @@ func (g *gpu) norm(o op.RMSNorm, in op.Value) {
 		Out: g.value(o.Out), In: g.value(in), Norm: g.normOf(o.Norm), Width: in.Width,
 	}
 	g.add("norm", o.Out.Sampled, func(rows int) {
-		if in != o.In {
+		if norm.Gather = 0; in != o.In && !g.frame.dropsRows {
 			norm.Gather = g.frame.gatherAt
 		}
 		g.queue.RMSNorm(rows, norm)
