@@ -1,12 +1,12 @@
-// Hopper's products, for the sources that choose.WgmmFor lists.
+// Hopper's products, for the sources that choose.HasWgmm lists.
 #include "wgmm.cuh"
 
 #if HOPPER
 #define EXPORT_WGMM(code, ...)                                           \
   template <class T>                                                     \
   using Source_##code = __VA_ARGS__;                                     \
-  EXPORT_KERNEL(wgmm_##code##_bfloat16, Wgmm<BF16, Source_##code<BF16>, 128, 3, 112>) \
-  EXPORT_KERNEL(wgmm_##code##_float16, Wgmm<F16, Source_##code<F16>, 128, 3, 112>)
+  EXPORT_KERNEL(wgmm_##code##_bfloat16, Wgmm<BF16, Source_##code<BF16>>) \
+  EXPORT_KERNEL(wgmm_##code##_float16, Wgmm<F16, Source_##code<F16>>)
 
 EXPORT_WGMM(int4, Records<T, Integer<T, 4>>)
 EXPORT_WGMM(int4_usual, Records<T, Integer<T, 4>, true>)

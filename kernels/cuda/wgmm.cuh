@@ -1,4 +1,10 @@
 // wgmm: Hopper's product of packed weights and more rows than gemv takes.
+//
+// Bound   Memory for few rows, then tensor cores.
+// Work    One block stays on each SM and takes units in turn. Four warps fill a ring with bulk copies.
+//         Each of the other sixteen widens a tile of weights in registers, as wgmma's left operand.
+// Needs   x is arranged (units.cu).
+// Oracle  ref.Linear.
 #pragma once
 
 #include "hopper.cuh"
@@ -13,10 +19,10 @@ struct WgmmArgs {
   int span, stages, stage_bytes;  // a stage has span records of x, then of each tile
 };
 
-template <class T, class Source, int kRows, int kMode, int kRegisters, int kFixed = 0>
+template <class T, class Source>
 struct Wgmm : HopperBlock<5, 222 << 10> {
   using Args = WgmmArgs;
-  static constexpr int kCols = kWgmmCols, kTiles = kCols / kTileRows, kMostStages = 16, kConsumers = 32 * kTiles;
+  static constexpr int kRows = 128, kCols = kWgmmCols, kTiles = kCols / kTileRows, kMostStages = 16, kConsumers = 32 * kTiles;
   using Work = Unit<kCols>;
   using Sums = float[kRows / 8][4];
 
@@ -75,8 +81,7 @@ struct Wgmm : HopperBlock<5, 222 << 10> {
   // with_height calls use with the least height of wgmma that covers the rows.
   template <int kLeast = 16, int kMost = kRows, class Use>
   static DEVICE void with_height(int rows, Use use) {
-    if constexpr (kFixed) use(std::integral_constant<int, kFixed>{});
-    else if constexpr (kLeast == kMost) {
+    if constexpr (kLeast == kMost) {
       use(std::integral_constant<int, kLeast>{});
     } else {
       constexpr int kMiddle = (kLeast + kMost) / 32 * 16;
@@ -84,8 +89,9 @@ struct Wgmm : HopperBlock<5, 222 << 10> {
     }
   }
 
+  // A warpgroup awaits each product at once: the other three keep the tensor cores busy while it widens.
   static DEVICE void accumulate(Sums& sums, const Args& a, Shared& shared, Cursor& at, int warp, int records, int rows) {
-    auto each_record = [&](auto multiply) {
+    with_height(rows, [&](auto height) {
 #pragma unroll 1
       for (int left = records; left > 0; left -= a.span, at.advance(a)) {
         const char* stage = shared.ring + at.stage * a.stage_bytes;
@@ -93,43 +99,7 @@ struct Wgmm : HopperBlock<5, 222 << 10> {
         Operand x = Operand::at(stage);
         shared.full[at.stage].await(at.parity);
 #pragma unroll 1
-        for (int i = min(left, a.span); i > 0; i--, record += a.w.record_bytes, x = x + 2 * panel_bytes(a)) multiply(record, x);
-        if (kMode == 2) wgmma_await<0>();
-        if (lane_id() == 0) shared.empty[at.stage].arrive();
-      }
-    };
-    if constexpr (kMode == 0) {
-      each_record([&](const char* record, Operand x) {
-#pragma unroll
-        for (int chunk = 0; chunk < 2; chunk++) {
-          Pairs w;
-          Source::unpack(w, a.w, record, chunk);
-          pin(w);
-          with_height(rows, [&](auto height) {
-            wgmma_fence();
-            start<height.value>(sums, w, x + chunk * panel_bytes(a));
-            wgmma_commit();
-            wgmma_await<0>();
-          });
-        }
-      });
-    } else if constexpr (kMode == 1) {
-      each_record([&](const char* record, Operand x) {
-        Pairs w[2];
-        Source::unpack(w[0], a.w, record, 0);
-        Source::unpack(w[1], a.w, record, 1);
-        pin(w);
-        with_height(rows, [&](auto height) {
-          wgmma_fence();
-          start<height.value>(sums, w[0], x);
-          start<height.value>(sums, w[1], x + panel_bytes(a));
-          wgmma_commit();
-          wgmma_await<0>();
-        });
-      });
-    } else {
-      with_height(rows, [&](auto height) {
-        each_record([&](const char* record, Operand x) {
+        for (int i = min(left, a.span); i > 0; i--, record += a.w.record_bytes, x = x + 2 * panel_bytes(a)) {
 #pragma unroll
           for (int chunk = 0; chunk < 2; chunk++) {
             Pairs w;
@@ -138,11 +108,12 @@ struct Wgmm : HopperBlock<5, 222 << 10> {
             wgmma_fence();
             start<height.value>(sums, w, x + chunk * panel_bytes(a));
             wgmma_commit();
-            wgmma_await<kMode == 2>();
+            wgmma_await<0>();
           }
-        });
-      });
-    }
+        }
+        if (lane_id() == 0) shared.empty[at.stage].arrive();
+      }
+    });
     pin(sums);
   }
 
@@ -197,10 +168,10 @@ struct Wgmm : HopperBlock<5, 222 << 10> {
     release_next();
     const int row_blocks = shuffle(a.division.count_row_blocks(), 0);
     if (warp >= kTiles) {
-      if constexpr (kRegisters > 0) shrink_registers<32>();
+      shrink_registers<32>();
       produce(a, shared, warp - kTiles, row_blocks);
     } else {
-      if constexpr (kRegisters > 0) grow_registers<kRegisters>();
+      grow_registers<112>();
       consume(a, shared, warp, row_blocks);
     }
   }
