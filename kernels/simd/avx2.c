@@ -62,6 +62,7 @@ INLINE lookup_table make_table(const int16_t *values) {
 }
 
 INLINE halves look_up(const lookup_table *table, halves index) {
+  index &= 15;
   return (halves)_mm256_shuffle_epi8((__m256i)table->parts[0], (__m256i)index) +
          ((halves)_mm256_shuffle_epi8((__m256i)table->parts[1], (__m256i)index) << 8);
 }

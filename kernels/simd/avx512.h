@@ -39,6 +39,7 @@ INLINE vec add_pair_products(vec sum, shorts a, shorts b) {
   return sum;
 }
 
+// The table is there twice, so the fifth bit of an index does no harm.
 INLINE lookup_table make_table(const int16_t *values) {
   return (lookup_table){{(halves)_mm512_broadcast_i64x4(_mm256_loadu_si256((const void *)values))}};
 }

@@ -58,6 +58,7 @@ INLINE lookup_table make_table(const int16_t *values) {
 }
 
 INLINE halves look_up(const lookup_table *table, halves index) {
+  index &= 15;
   for (int i = 0; i < 2 * LANES; i++) index[i] = ((const uint16_t *)table->parts)[index[i]];
   return index;
 }

@@ -57,8 +57,8 @@ INLINE halves load_codes(code_type code, const char *unit, int row, int step, bo
 INLINE void load_operands(code_type code, vec out[2], const char *unit, int row, int step, const lookup_table *table) {
   if (is_paired(code)) {
     UNROLL for (int v = 0; v < 2; v++) {
-      halves codes = load_codes(code, unit, row + v * LANES, step, false) & (uint16_t)((1 << bits_of(code)) - 1);
-      out[v] = (vec)(code == TABLE_CODE ? look_up(table, codes) : codes);
+      halves codes = load_codes(code, unit, row + v * LANES, step, false);
+      out[v] = (vec)(code == TABLE_CODE ? look_up(table, codes) : codes & (uint16_t)((1 << bits_of(code)) - 1));
     }
     return;
   }
@@ -112,27 +112,23 @@ INLINE void load_scaling(int vectors, vec *scales, vec *zeros, const cursor *c, 
   }
 }
 
-// Unpacks the cursor's next columns. Each block becomes a step of scales, a step of
-// zero points and the steps of its codes. With `apart`, an operand keeps only its
-// low byte, and a copy that far on has that in its high one.
-INLINE void unpack_as(code_type code, char *out, int apart, cursor *from, const packed_op *p, int cols) {
+// Enters the next block, and writes a step of its scales and one of its zero points. Returns their end.
+INLINE char *unpack_scaling(char *out, cursor *c, const packed_op *p) {
+  enter_block(c, p);
+  load_scaling(HEIGHT / LANES, (vec *)out, (vec *)(out + STEP_BYTES), c, p, 0);
+  return out + 2 * STEP_BYTES;
+}
+
+// Unpacks the cursor's next columns. Each block becomes its scaling and the steps of its codes.
+INLINE void unpack_as(code_type code, char *out, cursor *from, const packed_op *p, int cols) {
   lookup_table table = make_table(p->table);
   cursor c = *from;
   for (int col = 0; col < cols; col += p->block) {
-    enter_block(&c, p);
-    load_scaling(HEIGHT / LANES, (vec *)out, (vec *)(out + STEP_BYTES), &c, p, 0);
-    out += 2 * STEP_BYTES;
+    out = unpack_scaling(out, &c, p);
     for (int left = min(p->block, cols - col); left > 0; left -= UNIT) {
       for (int row = 0; row < HEIGHT; row += 2 * LANES) {
-        UNROLL for (int step = 0; step < steps_in(is_paired(code), UNIT); step++) {
-          vec operands[2];
-          load_operands(code, operands, c.unit, row, step, &table);
-          UNROLL for (int v = 0; v < 2; v++) {
-            halves *to = (halves *)(out + step * STEP_BYTES + 4 * row) + v, operand = (halves)operands[v];
-            *to = apart && code == TABLE_CODE ? operand & 0xff : operand;
-            if (apart) to[apart / sizeof *to] = operand << 8;
-          }
-        }
+        UNROLL for (int step = 0; step < steps_in(is_paired(code), UNIT); step++)
+          load_operands(code, (vec *)(out + step * STEP_BYTES + 4 * row), c.unit, row, step, &table);
       }
       out += steps_in(is_paired(code), UNIT) * STEP_BYTES;
       leave_unit(code, &c);
@@ -142,5 +138,5 @@ INLINE void unpack_as(code_type code, char *out, int apart, cursor *from, const 
 }
 
 OUTLINE void unpack(char *out, cursor *from, const packed_op *p, int cols) {
-  FOR_CODE(p->code, unpack_as, out, 0, from, p, cols);
+  FOR_CODE(p->code, unpack_as, out, from, p, cols);
 }

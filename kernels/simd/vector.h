@@ -59,7 +59,7 @@ INLINE void widen_halves(vec out[2], halves f16);
 // as a cast would make the compiler copy every sum in every step.
 INLINE vec add_pair_products(vec sum, shorts a, shorts b);
 INLINE lookup_table make_table(const int16_t *values);
-INLINE halves look_up(const lookup_table *table, halves index);
+INLINE halves look_up(const lookup_table *table, halves index); // by the low 4 bits
 // Sums the lanes of each argument, all in the same order.
 INLINE quad sum_each(vec a, vec b, vec c, vec d);
 
