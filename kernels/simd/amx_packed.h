@@ -39,8 +39,7 @@ INLINE int depth_of(const packed_op *p) { return (p->block | padded_cols(p)) % (
 
 INLINE bool suits_bytes(const op *o) {
   const packed_op *p = &o->as.packed;
-  return o->rows >= FEWEST_BYTE_TOKENS && is_paired(p->code) && p->reach <= (p->code == TABLE_CODE ? INT8_MAX : UINT8_MAX) &&
-         (p->block | padded_cols(p)) % (2 * UNIT) == 0;
+  return o->rows >= FEWEST_BYTE_TOKENS && p->code < TABLE_CODE && (p->block | padded_cols(p)) % (2 * UNIT) == 0;
 }
 
 // The low bytes of two vectors of 16-bit values, and their high bytes.
@@ -66,7 +65,7 @@ static void run_prepare_bytes(const op *o, int task, worker *self) {
 
 // Is unpack, with a byte for each operand.
 INLINE void unpack_bytes_as(code_type code, char *out, cursor *from, const packed_op *p, int cols) {
-  if (!is_paired(code)) return;
+  if (code >= TABLE_CODE) return;
   lookup_table table = make_table(p->table);
   cursor c = *from;
   int depth = depth_of(p), half = depth / (2 * UNIT);
@@ -145,7 +144,7 @@ OUTLINE void multiply_stretch(byte_scratch *s, const packed_op *p, const char *i
       TILE_ZERO(2);
       TILE_ZERO(3);
       for (int left = min(block, cols - done); left > 0; left -= depth, x += 2 * depth, w += depth / 4 * STEP_BYTES) {
-        if (p->code == TABLE_CODE) {
+        if (p->code == E2M1_CODE) {
           BYTE_PRODUCTS(busd, bssd);
         } else {
           BYTE_PRODUCTS(buud, bsud);

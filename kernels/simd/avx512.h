@@ -48,6 +48,8 @@ INLINE halves look_up(const lookup_table *table, halves index) {
   return (halves)_mm512_permutexvar_epi16((__m512i)index, (__m512i)table->parts[0]);
 }
 
+INLINE halves look_up_byte(const lookup_table *table, halves codes, int nibble) { return look_up(table, codes >> 4 * nibble); }
+
 INLINE quad sum_each(vec a, vec b, vec c, vec d) {
   __m512 ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
   __m512 cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);

@@ -31,11 +31,11 @@ var mayUseTiles = sync.OnceValue(func() bool {
 
 func nativeISAs() []ISA {
 	var isas []ISA
-	// Every CPU with tiles has AVX-512 as well.
-	if cpu.X86.HasAMXBF16 && cpu.X86.HasAMXInt8 && mayUseTiles() {
+	avx512 := cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW && cpu.X86.HasAVX512DQ && cpu.X86.HasAVX512VL
+	if avx512 && cpu.X86.HasAMXBF16 && cpu.X86.HasAMXInt8 && mayUseTiles() {
 		isas = append(isas, ISA{"amx", &C.llmd_amx[0]})
 	}
-	if cpu.X86.HasAVX512F && cpu.X86.HasAVX512BW && cpu.X86.HasAVX512DQ && cpu.X86.HasAVX512VL {
+	if avx512 {
 		isas = append(isas, ISA{"avx512", &C.llmd_avx512[0]})
 	}
 	// Every CPU with these two has F16C as well.

@@ -160,7 +160,7 @@ var codes = map[quant.DType]struct {
 }{
 	quant.Int2: {C.INT2_CODE, 1}, quant.Int3: {C.INT3_CODE, 1}, quant.Int4: {C.INT4_CODE, 1}, quant.Int8: {C.INT8_CODE, 1},
 	quant.Int5: {C.INT5_CODE, 1}, quant.Int6: {C.INT6_CODE, 1},
-	quant.E2M1: {C.TABLE_CODE, 1}, quant.Table4: {C.TABLE_CODE, 1},
+	quant.E2M1: {C.E2M1_CODE, 1}, quant.Table4: {C.TABLE_CODE, 1},
 	quant.E3M2: {C.E3M2_CODE, 1 << 12}, quant.E4M3: {C.E4M3_CODE, 1 << 8}, quant.E4M7: {C.E4M7_CODE, 1 << 8},
 }
 
@@ -189,7 +189,7 @@ func packedFormat(l quant.Layout, cols int) C.packed_op {
 	if l.Code.Integer() {
 		args.usual_zero, args.reach = C.float(l.Code.Max()+1), C.float(2*l.Code.Max()+1)
 	}
-	if code.kind == C.TABLE_CODE {
+	if code.kind == C.E2M1_CODE || code.kind == C.TABLE_CODE {
 		values, step := tableOf(l)
 		args.factor *= C.float(step)
 		for i, value := range values {

@@ -21,8 +21,10 @@ enum {
 // After the dense types come those of a cache, and those of scales and zero points.
 typedef enum { BF16, F16, F32, E4M3, E5M2, INT8, UINT8, E8M0, ABSENT } dtype;
 
-// The codes of packed matrices. Those up to TABLE_CODE are paired.
-typedef enum { INT2_CODE, INT3_CODE, INT4_CODE, INT5_CODE, INT6_CODE, INT8_CODE, TABLE_CODE, E3M2_CODE, E4M3_CODE, E4M7_CODE } code_type;
+// The codes of packed matrices. Those up to TABLE_CODE are paired, and the operands of those before it fit in a byte.
+typedef enum {
+  INT2_CODE, INT3_CODE, INT4_CODE, INT5_CODE, INT6_CODE, INT8_CODE, E2M1_CODE, TABLE_CODE, E3M2_CODE, E4M3_CODE, E4M7_CODE
+} code_type;
 
 // A dense matrix, row-major.
 typedef struct {

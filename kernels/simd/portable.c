@@ -63,6 +63,8 @@ INLINE halves look_up(const lookup_table *table, halves index) {
   return index;
 }
 
+INLINE halves look_up_byte(const lookup_table *table, halves codes, int nibble) { return look_up(table, codes >> 4 * nibble); }
+
 #ifdef __SSE2__
 #include <emmintrin.h>
 

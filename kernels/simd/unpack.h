@@ -18,7 +18,7 @@ INLINE int steps_in(bool paired, int cols) { return paired ? cols / 2 : cols; }
 INLINE int bits_of(code_type code) {
   const int sizes[] = {[INT2_CODE] = 2,  [INT3_CODE] = 3, [INT4_CODE] = 4, [INT8_CODE] = 8,
                        [TABLE_CODE] = 4, [E3M2_CODE] = 6, [E4M3_CODE] = 8, [E4M7_CODE] = 12,
-                       [INT5_CODE] = 5,  [INT6_CODE] = 6};
+                       [INT5_CODE] = 5,  [INT6_CODE] = 6, [E2M1_CODE] = 4};
   return sizes[code];
 }
 
@@ -28,6 +28,7 @@ INLINE int unit_bytes(code_type code) { return HEIGHT * UNIT * bits_of(code) / 8
 #define FOR_CODE(code, f, ...)                        \
   ((code) == INT4_CODE    ? f(INT4_CODE, __VA_ARGS__)  \
    : (code) == INT8_CODE  ? f(INT8_CODE, __VA_ARGS__)  \
+   : (code) == E2M1_CODE  ? f(E2M1_CODE, __VA_ARGS__)  \
    : (code) == TABLE_CODE ? f(TABLE_CODE, __VA_ARGS__) \
    : (code) == E4M3_CODE  ? f(E4M3_CODE, __VA_ARGS__)  \
    : (code) == INT5_CODE  ? f(INT5_CODE, __VA_ARGS__)  \
@@ -55,7 +56,10 @@ INLINE halves load_codes(code_type code, const char *unit, int row, int step, bo
 // Loads a step of a unit for two vectors of rows. A float is short by the difference
 // between its exponent's bias and float16's, which packed_op.factor makes up.
 INLINE void load_operands(code_type code, vec out[2], const char *unit, int row, int step, const lookup_table *table) {
-  if (is_paired(code)) {
+  if (code == E2M1_CODE) {
+    UNROLL for (int v = 0; v < 2; v++) out[v] = (vec)look_up_byte(table, load_word(code, unit, row + v * LANES, step / 4), step % 4);
+    return;
+  } else if (is_paired(code)) {
     UNROLL for (int v = 0; v < 2; v++) {
       halves codes = load_codes(code, unit, row + v * LANES, step, false);
       out[v] = (vec)(code == TABLE_CODE ? look_up(table, codes) : codes & (uint16_t)((1 << bits_of(code)) - 1));
