@@ -1,6 +1,7 @@
 package quant
 
 import (
+	"encoding/binary"
 	"math"
 
 	"github.com/llmd/llmd/quant/gguf"
@@ -49,7 +50,7 @@ func (m blockMatrix) Read(dst []byte, s Slice) error {
 	return nil
 }
 
-// putScaling writes a row's scales and zeros. It may change the other arguments.
+// putScaling writes a row's scales and zeros. It may change the codes.
 func (m blockMatrix) putScaling(row []byte, f Fields, codes []byte, scales, offsets []float32) {
 	if m.layout.Scale == E8M0 {
 		for g, code := range scales {
@@ -58,29 +59,27 @@ func (m blockMatrix) putScaling(row []byte, f Fields, codes []byte, scales, offs
 		f.setRowScale(row, 1)
 		return
 	}
-	var largest float32
+	var largest uint32 // without their signs, floats compare as their bits do
 	for g, scale := range scales {
-		largest = max(largest, scale, -scale, offsets[g], -offsets[g])
+		largest = max(largest, math.Float32bits(scale)&^signBit, math.Float32bits(offsets[g])&^signBit)
 	}
 	// A power of two moves the row's scales to the top of float16's range, away from its subnormals.
 	const topExponent, largestZero = 15, 65504
-	_, exponent := math.Frexp(float64(largest))
+	_, exponent := math.Frexp(float64(math.Float32frombits(largest)))
 	factor := float32(math.Ldexp(1, topExponent-exponent))
 	f.setRowScale(row, 1/factor)
-	for g := range scales {
-		scales[g] *= factor
-		if m.layout.Zero == "" {
-			continue
+	for g, scale := range scales {
+		stored := F32ToF16(scale * factor)
+		if m.layout.Zero != "" {
+			offset := offsets[g] * factor
+			zero := -offset / F16ToF32(stored)
+			if !(zero <= largestZero && zero >= -largestZero) {
+				// The group is constant, which no zero point can say of a scale of 0.
+				clear(codes[g*m.layout.Group:][:m.layout.Group])
+				stored, zero = F32ToF16(offset+0*scale), -1 // a scale that is not finite stays so
+			}
+			binary.LittleEndian.PutUint16(row[f.Zeros+2*g:], F32ToF16(zero))
 		}
-		offset := offsets[g] * factor
-		if offsets[g] = -offset / F16ToF32(F32ToF16(scales[g])); !(max(offsets[g], -offsets[g]) <= largestZero) {
-			// The group is constant, which no zero point can say of a scale of 0.
-			clear(codes[g*m.layout.Group:][:m.layout.Group])
-			scales[g], offsets[g] = offset+0*scales[g], -1 // a scale that is not finite stays so
-		}
-	}
-	F16.Encode(row[f.Scales:], scales)
-	if m.layout.Zero != "" {
-		F16.Encode(row[f.Zeros:], offsets)
+		binary.LittleEndian.PutUint16(row[f.Scales+2*g:], stored)
 	}
 }
