@@ -12,11 +12,16 @@ const (
 type Mixture struct {
 	Count, Taken  int
 	Hidden, Inner int
+	// Ordered says that each expert has an order of its inputs.
+	Ordered bool
 }
 
 // Sorts reports whether that many rows are sorted by expert. Fewer seldom choose
-// the same one, so reading it for each costs less than four more kernels would.
-func (m Mixture) Sorts(rows int) bool { return rows > 8 || rows > 1 && 2*rows*m.Taken > m.Count }
+// the same one, so reading it for each costs less than four more kernels would,
+// if a row's inputs leave room in shared memory.
+func (m Mixture) Sorts(rows int) bool {
+	return rows > 8 || rows > 1 && 2*rows*m.Taken > m.Count || max(m.upInputBytes(), m.downInputBytes()) > 64<<10
+}
 
 // ScoreStride is the distance between rows of scores.
 func (m Mixture) ScoreStride() int { return CeilDiv(m.Count, 8) * 8 }
@@ -44,20 +49,42 @@ func (m Mixture) Scratch(rows int) (s MixtureScratch) {
 }
 
 // ChosenPlan is the end of experts.cu's arguments, whose comments describe it.
-type ChosenPlan struct{ Tiles, Units, Blocks, Warps int32 }
+type ChosenPlan struct{ Tiles, Blocks, Warps, RingsAt int32 }
 
-// ChosenFor divides the first product of that many rows, which is gated, or the second.
-func (m Mixture) ChosenFor(card Card, f *pack.Format, rows int, gated bool) ChosenPlan {
+// ChosenUp divides the first product of that many rows.
+func (m Mixture) ChosenUp(card Card, f *pack.Format, rows int) ChosenPlan {
+	tiles := m.Inner / pack.TileRows
+	return chosenPlan(card, f, rows, tiles, m.Taken*tiles, 2, m.upInputBytes())
+}
+
+// ChosenDown divides the second product.
+func (m Mixture) ChosenDown(card Card, f *pack.Format, rows int) ChosenPlan {
+	tiles := m.Hidden / pack.TileRows
+	return chosenPlan(card, f, rows, tiles, tiles, m.Taken, m.downInputBytes())
+}
+
+func (m Mixture) downInputBytes() int { return m.Taken * recordsBytes(m.Inner) }
+
+func (m Mixture) upInputBytes() int {
+	if m.Ordered {
+		return m.Taken * recordsBytes(m.Hidden)
+	}
+	return recordsBytes(m.Hidden)
+}
+
+func recordsBytes(k int) int { return 2 * CeilDiv(k, pack.RecordCols) * pack.RecordCols }
+
+// chosenPlan divides a row's units, each of a group of strips.
+func chosenPlan(card Card, f *pack.Format, rows, tiles, units, group, inputBytes int) ChosenPlan {
 	const mostStrips, mostWarps, headerBytes = 32, 16, 6 << 10
-	tiles, group, stages, sharedBytes := m.Hidden/pack.TileRows, m.Taken, 3, 78<<10
-	if gated {
-		rows, tiles, group, stages, sharedBytes = rows*m.Taken, m.Inner/pack.TileRows, 2, 4, card.BlockSharedBytes()
+	stages := 2
+	if bits := f.Layout.Code.Bits(); bits <= 4 {
+		stages = 4
+	} else if bits <= 6 {
+		stages = 3
 	}
-	if f.Layout.Code.Bits() > 4 {
-		stages = 2
-	}
-	units := rows * tiles
-	blocks := min(units, card.SMs*CeilDiv(units, mostStrips/group*card.SMs))
-	warps := min(mostWarps, (sharedBytes-headerBytes)/(stages*(f.RecordBytes+2*pack.RecordCols)))
-	return ChosenPlan{int32(tiles), int32(units), int32(blocks), int32(warps)}
+	wave, ringsAt := max(1, card.SMs/rows), headerBytes+inputBytes
+	blocks := min(units, wave*CeilDiv(units, mostStrips/group*wave))
+	warps := min(mostWarps, (card.BlockSharedBytes()-ringsAt)/(stages*f.RecordBytes))
+	return ChosenPlan{Tiles: int32(tiles), Blocks: int32(blocks), Warps: int32(warps), RingsAt: int32(ringsAt)}
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/llmd/llmd/kernels/choose"
 	"github.com/llmd/llmd/kernels/pack"
+	"github.com/llmd/llmd/quant"
 )
 
 // Experts is an op.Experts. Its widths are multiples of 16, and no value has a gap between rows.
@@ -42,7 +43,7 @@ type routedArgs struct {
 
 // Experts launches e.
 func (q *Queue) Experts(e Experts) {
-	m := choose.Mixture{Count: e.Down.Count, Taken: e.Top + int(flag(e.Shared)), Hidden: e.Down.W.N, Inner: e.Down.K}
+	m := choose.Mixture{Count: e.Down.Count, Taken: e.Top + int(flag(e.Shared)), Hidden: e.Down.W.N, Inner: e.Down.K, Ordered: e.GateUp.W.Order != 0}
 	s := m.Scratch(e.Rows)
 	routing := routingArgs{e.at(s.Scores), e.Factors, int32(m.ScoreStride()), int32(m.Count), int32(e.Top), flag(e.Shared), flag(e.Normalise)}
 	out := outputArgs{y: e.Y, stride: int32(m.Hidden), kind: e.Output}
@@ -51,9 +52,9 @@ func (q *Queue) Experts(e Experts) {
 		return
 	}
 	q.score(e.Router, e.Rows, routing)
-	activations := outputArgs{y: e.at(s.Activations), stride: int32(m.Inner), kind: ToSwiGLU, gate: e.GateUp.Gate}
-	q.chosen("chosen_up", e.GateUp, m.ChosenFor(q.card, e.GateUp.W.Format, e.Rows, true), routing, e.X, activations)
-	q.chosen("chosen_down", e.Down, m.ChosenFor(q.card, e.Down.W.Format, e.Rows, false), routing, activations.y, out)
+	activations := outputArgs{y: e.at(s.Activations), stride: int32(m.Taken * m.Inner), kind: ToSwiGLU, gate: e.GateUp.Gate}
+	q.chosen("chosen_up", e.GateUp, e.Rows, chosenArgs{routing: routing, x: e.X, out: activations, ChosenPlan: m.ChosenUp(q.card, e.GateUp.W.Format, e.Rows)})
+	q.chosen("chosen_down", e.Down, e.Rows, chosenArgs{routing: routing, x: activations.y, out: out, ChosenPlan: m.ChosenDown(q.card, e.Down.W.Format, e.Rows)})
 }
 
 func (e Experts) at(offset int64) Ptr { return e.Scratch + Ptr(offset) }
@@ -70,26 +71,36 @@ func (q *Queue) score(l Linear, rows int, routing routingArgs) {
 
 // expertSources names the sources of weights in the order of experts.cu, the commonest first.
 var expertSources = []string{
-	"int4_usual", "fp4_e2m1", "int4", "dense", "fp8_e4m3", "int8", "int6", "int5",
+	"int4_usual", "mxfp4", "int4", "fp4_e2m1", "dense", "fp8_e4m3", "int8", "int6", "int5",
 	"table4", "int3", "int2", "fp6_e3m2", "fp12_e4m7",
 }
 
-func (q *Queue) chosen(name string, b Bank, plan choose.ChosenPlan, routing routingArgs, x Ptr, out outputArgs) {
-	type args struct {
-		w         weightArgs
-		routing   routingArgs
-		x, orders Ptr
-		out       outputArgs
-		source    int32
-		choose.ChosenPlan
+func expertSource(f *pack.Format) int {
+	name := f.Name
+	if f.Layout.Code == quant.E2M1 && f.GroupShift == 5 && f.ScaleBytes == 1 {
+		name = "mxfp4"
+	} else if !slices.Contains(expertSources, name) { // a code's general source also reads its usual records
+		name = string(f.Layout.Code)
 	}
-	all, source := b.W, slices.Index(expertSources, b.W.Format.Name)
-	if source < 0 { // a code's general source also reads its usual records
-		source = slices.Index(expertSources, string(b.W.Format.Layout.Code))
-	}
-	all.N, out.bias = b.Count*b.W.N, b.Bias
-	launch(q, kernelName{module: "experts", name: name, dtype: q.dtype}, int(plan.Blocks), 1,
-		args{all.args(b.K), routing, x, b.W.Order, out, int32(source), plan})
+	return slices.Index(expertSources, name)
+}
+
+// chosenArgs is the kernels' ChosenArgs.
+type chosenArgs struct {
+	w         weightArgs
+	routing   routingArgs
+	x, orders Ptr
+	out       outputArgs
+	source    int32
+	choose.ChosenPlan
+}
+
+// chosen adds a bank to the arguments, and launches them.
+func (q *Queue) chosen(name string, b Bank, rows int, a chosenArgs) {
+	all := b.W
+	all.N = b.Count * b.W.N
+	a.w, a.orders, a.out.bias, a.source = all.args(b.K), b.W.Order, b.Bias, int32(expertSource(b.W.Format))
+	launch(q, kernelName{module: "experts", name: name, dtype: q.dtype}, int(a.Blocks), rows, a)
 }
 
 func (q *Queue) sortedExperts(e Experts, m choose.Mixture, routing routingArgs) {

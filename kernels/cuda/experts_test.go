@@ -38,6 +38,8 @@ func TestExpertsMatchTheReference(t *testing.T) {
 	if !cudatest.Emulated {
 		cases = append(cases,
 			expertsCase{Mixture: op.Mixture{Count: 513, Top: 31, Shared: true}, rows: 1, hidden: 160, inner: 32},
+			expertsCase{Mixture: op.Mixture{Count: 9, Top: 8}, rows: 1, hidden: 16, inner: 4096}, // the widest that is not sorted
+			expertsCase{Mixture: op.Mixture{Count: 9, Top: 8}, rows: 1, hidden: 16, inner: 4112},
 			expertsCase{Mixture: op.Mixture{Count: 16, Top: 4}, rows: 2, hidden: 2880, inner: 256, normed: true},
 			expertsCase{Mixture: op.Mixture{Count: 128, Top: 8}, rows: 2100, hidden: 128, inner: 32, normed: true})
 	}
