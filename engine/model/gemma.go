@@ -69,6 +69,7 @@ func (c *config) logitCap() float32 { return *cmp.Or(c.LogitCap, new(float32)) }
 
 // resolveGemmaRoPE reads the settings of each kind of layer. Scaling is for those without a window.
 func (c *config) resolveGemmaRoPE(globalHeadDim count) (err error) {
+	c.Original = nil // transformers reads it only among a kind's own settings
 	stated := c.Parameters
 	if stated == nil {
 		stated = c.unstated

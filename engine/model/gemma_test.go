@@ -88,3 +88,13 @@ func TestLinearScalingDoesNotLengthenGemmasContext(t *testing.T) {
 		t.Errorf("the context is %d, and the layers are %+v", m.MaxContext, layers)
 	}
 }
+
+func TestGemmaTakesTheOriginalContextOnlyFromItsRoPESettings(t *testing.T) {
+	const yarn = gemma3Keys + `"sliding_window_pattern":2,"head_dim":64,"rope_scaling":{"rope_type":"yarn","factor":4,"original_max_position_embeddings":4096}`
+	frequencies := func(keys string) []float32 {
+		return attentions(mustOpen(t, files{"config.json": tiny(keys)}).Program(16))[1].RoPE.InvFreq
+	}
+	if got, want := frequencies(yarn+`,"original_max_position_embeddings":64`), frequencies(yarn); !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}

@@ -13,6 +13,7 @@ var mixtralFamily = family{
 	},
 	implements: expertCountKeys,
 	build: func(c *config, b *binder) (network, error) {
+		c.LayerTypes = nil // transformers has the window on every layer or on none
 		return newSparseLlama(c, b, nil, c.Window, 0, func(_ int, layer string) (*op.Mixture, error) {
 			block := layer + "block_sparse_moe."
 			if b.source.Has(layer + "mlp.gate") { // as transformers 5 has it in memory

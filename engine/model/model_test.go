@@ -142,6 +142,9 @@ func TestWindows(t *testing.T) {
 		`"model_type":"qwen2","sliding_window":9,"max_window_layers":0`:               {0, 0},
 		`"model_type":"qwen3","use_sliding_window":true,"max_window_layers":1`:        {0, 4096},
 		`"model_type":"mistral","layer_types":["sliding_attention","full_attention"]`: {4096, 0},
+
+		`"model_type":"phi3","sliding_window":9,"layer_types":["sliding_attention","full_attention"]`:    {9, 9},
+		`"model_type":"mixtral","sliding_window":9,"layer_types":["sliding_attention","full_attention"]`: {9, 9},
 	} {
 		all := attentions(mustOpen(t, files{"config.json": tiny(keys + `,"num_hidden_layers":2`)}).Program(16))
 		if got := []int{all[0].Window, all[1].Window}; !slices.Equal(got, want) {

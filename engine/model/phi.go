@@ -15,6 +15,7 @@ var phi3Family = family{
 	// The first Phi-3 configs have these names for longrope.
 	ropeNames: map[string]string{"su": "longrope", "yarn": "longrope"},
 	build: func(c *config, b *binder) (network, error) {
+		c.LayerTypes = nil // transformers has the window on every layer or on none
 		return newLlama(c, b, switches{"fused": true}, c.Window, 0)
 	},
 }
