@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 )
 
 // Kind says whose problem an error is. The public schema describes each.
@@ -57,4 +58,13 @@ func Of(err error) (Kind, string) {
 		return Cancelled, ""
 	}
 	return Internal, ""
+}
+
+// Reword replaces a text in an error's message, and keeps its kind and its field.
+func Reword(err error, old, replacement string) error {
+	if err == nil || !strings.Contains(err.Error(), old) {
+		return err
+	}
+	kind, field := Of(err)
+	return kind.In(field, "%s", strings.ReplaceAll(err.Error(), old, replacement))
 }

@@ -42,7 +42,7 @@ func (m *Manager) checkAlone(j *job) error {
 }
 
 func (m *Manager) hostConfig(j *job, files *checkpoint) (hosts.Config, error) {
-	digests, err := files.held.Fingerprint()
+	digests, err := files.held.Fingerprint(files.model.GGUF)
 	options := j.options.Plan()
 	options.CPUMoEByDefault = false // hosts may have the number from different places
 	return hosts.Config{Cluster: m.cluster, Log: j.log, Holdings: hosts.Holdings{

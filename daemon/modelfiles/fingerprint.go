@@ -7,12 +7,15 @@ import (
 	"encoding/hex"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/llmd/llmd/quant/gguf"
 )
 
 const (
@@ -23,8 +26,11 @@ const (
 
 // Fingerprint returns a digest of each file that the weights come from, by name. It covers
 // the settings, the headers and a sample of every tensor: enough to tell a model from a
-// fine-tune of it, without reading either.
-func (h *Held) Fingerprint() (map[string]string, error) {
+// fine-tune of it, without reading either. firstGGUF is empty unless the model is in that format.
+func (h *Held) Fingerprint(firstGGUF string) (map[string]string, error) {
+	if firstGGUF != "" {
+		return h.fingerprintGGUF(gguf.Parts(filepath.Base(firstGGUF)))
+	}
 	digests := map[string]string{}
 	for name, f := range h.files {
 		digest := sha256.New()
@@ -38,6 +44,22 @@ func (h *Held) Fingerprint() (map[string]string, error) {
 			continue
 		}
 		digests[name] = hex.EncodeToString(digest.Sum(nil))
+	}
+	return digests, nil
+}
+
+// fingerprintGGUF goes by the parts' numbers, since a copy may have any name.
+func (h *Held) fingerprintGGUF(parts []string) (map[string]string, error) {
+	digests := map[string]string{}
+	for i, name := range parts {
+		digest, err := sha256.New(), os.ErrNotExist
+		if f := h.files[name]; f != nil {
+			err = f.sampleGGUF(digest)
+		}
+		if err != nil {
+			return nil, explain(filepath.Join(h.dir, name), err)
+		}
+		digests[fmt.Sprint("GGUF file ", i+1)] = hex.EncodeToString(digest.Sum(nil))
 	}
 	return digests, nil
 }
@@ -73,10 +95,34 @@ func (f *file) sample(to io.Writer) error {
 	}
 	for _, name := range slices.Sorted(maps.Keys(tensors)) {
 		from, end := tensors[name].Offsets[0], tensors[name].Offsets[1]
-		length := max(0, min(sampleBytes, end-from))
-		if _, err := io.Copy(to, io.NewSectionReader(file, 8+int64(size)+(from+end-length)/2, length)); err != nil {
+		if _, err := io.Copy(to, middle(file, 8+int64(size)+from, end-from)); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (f *file) sampleGGUF(to io.Writer) error {
+	file, err := os.Open(procPath(f.handle))
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	header, err := gguf.Read(file, f.info.Size())
+	if err != nil {
+		return err
+	}
+	headerBytes := f.info.Size()
+	var samples []io.Reader
+	for _, t := range header.Tensors {
+		headerBytes, samples = min(headerBytes, t.Start), append(samples, middle(file, t.Start, t.Bytes))
+	}
+	_, err = io.Copy(to, io.MultiReader(append(samples, io.NewSectionReader(file, 0, headerBytes))...))
+	return err
+}
+
+// middle returns the sample of a tensor.
+func middle(file *os.File, start, size int64) io.Reader {
+	length := max(0, min(sampleBytes, size))
+	return io.NewSectionReader(file, start+(size-length)/2, length)
 }

@@ -134,17 +134,22 @@ func (h *Held) isGGUF(name string) bool {
 	return gguf.HasExtension(name) && (h.dir == h.source || gguf.Stem(name) == gguf.Stem(filepath.Base(h.source)))
 }
 
-// list names the files that a model may use.
+// list names the files that a model may use. A GGUF file often lies among strangers, and uses none of them.
 func (h *Held) list(dir string) (names []string, err error) {
+	alone := h.dir != h.source && gguf.HasExtension(h.source)
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
-		if name := entry.Name(); h.isSource(name) || h.isGGUF(name) || settings.MatchString(name) || others.MatchString(name) || h.guarded && refused.MatchString(name) {
+		name := entry.Name()
+		ofCheckpoint := settings.MatchString(name) || others.MatchString(name) || h.guarded && refused.MatchString(name)
+		if h.isSource(name) || h.isGGUF(name) || ofCheckpoint && !alone {
 			names = append(names, name)
 		}
 	}
-	templates, _ := os.ReadDir(filepath.Join(dir, templatesDir)) // few models have it
-	for _, entry := range templates {
-		names = append(names, filepath.Join(templatesDir, entry.Name()))
+	if !alone {
+		templates, _ := os.ReadDir(filepath.Join(dir, templatesDir)) // few models have it
+		for _, entry := range templates {
+			names = append(names, filepath.Join(templatesDir, entry.Name()))
+		}
 	}
 	if len(names) > maxFiles {
 		return nil, fmt.Errorf("its folder has more than %d files of models; give it a folder of its own", maxFiles)
@@ -233,11 +238,10 @@ func (h *Held) View() (View, error) {
 
 // Explain makes an error name the model's own folder.
 func (v View) Explain(err error) error {
-	if err == nil || v.mirror == "" || !strings.Contains(err.Error(), v.mirror) {
+	if v.mirror == "" {
 		return err
 	}
-	kind, field := fault.Of(err)
-	return kind.In(field, "%s", strings.ReplaceAll(err.Error(), v.mirror, v.dir))
+	return fault.Reword(err, v.mirror, v.dir)
 }
 
 // Close removes a mirror. Files that were opened through it stay open.

@@ -1,6 +1,8 @@
 package modelfiles
 
 import (
+	"bytes"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -90,5 +92,52 @@ func TestAGuardedModelIsReadOnlyAsItWasChecked(t *testing.T) {
 		if kind, field := fault.Of(err); kind != fault.PermissionDenied || field != "model" {
 			t.Errorf("%s: got %v", source, err)
 		}
+	}
+}
+
+func TestAGGUFFileDoesNotDependOnItsNeighbours(t *testing.T) {
+	dir := folder(t)
+	for _, name := range []string{"m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "other.gguf", "firmware.bin"} {
+		write(dir, name, name)
+	}
+	h, err := Hold(filepath.Join(dir, "m-00002-of-00002.gguf"), func(path string) bool { return path == dir || strings.HasPrefix(path, dir+"/m-") })
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer h.Close()
+	if write(dir, "model.safetensors", "a download that goes on"); !h.Current() || h.CheckWeights() != nil {
+		t.Errorf("current %v, weights %v", h.Current(), h.CheckWeights())
+	}
+	if write(dir, "m-00001-of-00002.gguf", ""); h.Current() || h.CheckWeights() == nil {
+		t.Error("a part was written over unnoticed")
+	}
+}
+
+func TestAGGUFModelsFingerprintHasItsHeadersAndItsWeights(t *testing.T) {
+	// fingerprint takes that of a split model, in a folder with another model's settings.
+	fingerprint := func(stem, part string, change func(data []byte)) map[string]string {
+		dir := t.TempDir()
+		write(dir, "config.json", stem)
+		for _, number := range []string{"1", "2", "3"} {
+			suffix := "-0000" + number + "-of-00003.gguf"
+			data := must(os.ReadFile("../../quant/fixtures/testdata/llamacpp/qwen3/model" + suffix))
+			if number == part {
+				change(data)
+			}
+			write(dir, stem+suffix, string(data))
+		}
+		h := must(Hold(dir, nil))
+		defer h.Close()
+		return must(h.Fingerprint(filepath.Join(dir, stem+"-00001-of-00003.gguf")))
+	}
+	base := fingerprint("m", "", nil)
+	if !maps.Equal(base, fingerprint("renamed", "", nil)) {
+		t.Error("a copy under another name differs")
+	}
+	if maps.Equal(base, fingerprint("m", "3", func(data []byte) { clear(data[len(data)/4:]) })) {
+		t.Error("other weights go unnoticed")
+	}
+	if maps.Equal(base, fingerprint("m", "1", func(data []byte) { data[bytes.Index(data, []byte("eos_token"))]++ })) {
+		t.Error("another header goes unnoticed")
 	}
 }
