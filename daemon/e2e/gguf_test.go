@@ -43,19 +43,19 @@ func TestAnImportedGGUFModelChatsWithItsOwnTokenizerAndTemplate(t *testing.T) {
 	}
 }
 
-// ggufHub has the split fixture as Q4_K_M, its first part alone as Q5_0, and a Q8_0 that nobody may ask for.
+// ggufHub has the split fixture as Q4_K_M, its first part alone as Q5_0, one without a tokenizer as Q6_K, and a Q8_0 that nobody may ask for.
 func ggufHub(t *testing.T) *httptest.Server {
 	const commit = "0123456789012345678901234567890123456789"
 	mux := http.NewServeMux()
 	mux.HandleFunc("/api/models/org/m-GGUF/revision/main", func(w http.ResponseWriter, _ *http.Request) {
-		_, _ = fmt.Fprintf(w, `{"sha": %q, "siblings": [{"rfilename": "m-Q8_0.gguf"}, {"rfilename": "m-Q5_0-00001-of-00003.gguf"}`, commit)
+		_, _ = fmt.Fprintf(w, `{"sha": %q, "siblings": [{"rfilename": "m-Q8_0.gguf"}, {"rfilename": "m-Q6_K.gguf"}, {"rfilename": "m-Q5_0-00001-of-00003.gguf"}`, commit)
 		for part := range 3 {
 			_, _ = fmt.Fprintf(w, `, {"rfilename": "Q4_K_M/m-Q4_K_M-%05d-of-00003.gguf"}`, part+1)
 		}
 		_, _ = fmt.Fprint(w, "]}")
 	})
 	mux.HandleFunc("/org/m-GGUF/resolve/"+commit+"/{name...}", func(w http.ResponseWriter, r *http.Request) {
-		data, err := os.ReadFile(ggufFixtures + strings.Replace(r.PathValue("name"), "Q4_K_M/m-Q4_K_M", "qwen3/model", 1))
+		data, err := os.ReadFile(ggufFixtures + strings.NewReplacer("Q4_K_M/m-Q4_K_M", "qwen3/model", "m-Q6_K", "qwen2/model").Replace(r.PathValue("name")))
 		if err != nil {
 			t.Error("the hub was asked for ", r.URL)
 		}
@@ -82,4 +82,17 @@ func TestATagLoadsJustItsFilesAndThenNeedsNoHub(t *testing.T) {
 		d.llmctl("unload", "m")
 		hub.Close()
 	}
+}
+
+func TestAGGUFFilesTokenizerIsRefusedBeforeTheDownloadAndInADryRun(t *testing.T) {
+	h, cache := newHome(t), t.TempDir()
+	h.env = append(h.command("llmd").Env, "HF_HUB_OFFLINE=0", "HF_HUB_CACHE="+cache, "HF_ENDPOINT="+ggufHub(t).URL)
+	d := h.start()
+	const says = "llmctl: org/m-GGUF/m-Q6_K.gguf holds no tokenizer"
+	d.fails(says, "llmctl", "load", "org/m-GGUF:Q6_K", "--dry-run")
+	d.fails(says, "llmctl", "load", "org/m-GGUF:Q6_K")
+	if blobs, _ := filepath.Glob(cache + "/*/blobs/*"); len(blobs) > 0 {
+		t.Errorf("it downloaded %q", blobs)
+	}
+	d.llmctl("load", "org/m-GGUF:Q6_K", "--dry-run", "--load-format", "dummy")
 }

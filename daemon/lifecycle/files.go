@@ -12,6 +12,7 @@ import (
 	"github.com/llmd/llmd/daemon/fault"
 	"github.com/llmd/llmd/daemon/hub"
 	"github.com/llmd/llmd/daemon/modelfiles"
+	"github.com/llmd/llmd/daemon/tokenizer"
 	"github.com/llmd/llmd/engine/model"
 	"github.com/llmd/llmd/engine/plan"
 	"github.com/llmd/llmd/quant"
@@ -25,6 +26,31 @@ type checkpoint struct {
 	view     modelfiles.View
 	model    *model.Model
 	snapshot hub.Snapshot // zero for a local path
+	source   string
+}
+
+// explain makes an error name the model's folder or repository, where it was read from a temporary folder.
+func (c *checkpoint) explain(err error) error {
+	if err = c.view.Explain(classify(err, fault.InvalidModel)); !c.snapshot.Temporary {
+		return err
+	}
+	ref, _ := hub.ParseRef(c.source) // the snapshot came from it
+	return fault.Reword(err, c.snapshot.Dir, ref.Repo)
+}
+
+// checkTokenizer refuses from a GGUF file's header what a load finds only as it reads the weights.
+func (c *checkpoint) checkTokenizer() error {
+	if c.model.GGUF == "" {
+		return nil
+	}
+	embedded, err := quant.ReadGGUF(c.model.GGUF)
+	if err == nil {
+		_, err = tokenizer.FromGGUF(c.model.GGUF, embedded)
+	}
+	if err == nil || c.model.Random && errors.Is(err, tokenizer.ErrNoFiles) {
+		return nil
+	}
+	return c.explain(err)
 }
 
 // close also serves a checkpoint that is only partly open.
@@ -48,6 +74,9 @@ func (m *Manager) weights(ctx context.Context, j *job) (*checkpoint, error) {
 		return files, err
 	}
 	defer files.close()
+	if err := files.checkTokenizer(); err != nil {
+		return nil, err
+	}
 	if !m.spansHosts(j) {
 		if _, err := m.place(j, files); err != nil {
 			return nil, err
@@ -57,7 +86,7 @@ func (m *Manager) weights(ctx context.Context, j *job) (*checkpoint, error) {
 }
 
 func (m *Manager) open(ctx context.Context, j *job, get download) (_ *checkpoint, err error) {
-	files, path := &checkpoint{}, j.entry.Source
+	files, path := &checkpoint{source: j.entry.Source}, j.entry.Source
 	if !filepath.IsAbs(path) {
 		if files.snapshot, err = m.snapshot(ctx, j, get); err != nil {
 			return nil, err
@@ -70,7 +99,7 @@ func (m *Manager) open(ctx context.Context, j *job, get download) (_ *checkpoint
 	if err == nil {
 		options := model.Options{RandomWeights: j.options.LoadFormat == config.Dummy, HeadersOnly: files.snapshot.Temporary}
 		if files.model, err = model.Open(files.view.Path, options); err != nil {
-			err = files.view.Explain(classify(err, fault.InvalidModel))
+			err = files.explain(err)
 		}
 	}
 	if err != nil {

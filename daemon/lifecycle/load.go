@@ -36,6 +36,9 @@ func (m *Manager) dryRun(ctx context.Context, j *job, cards []int64) (_ Info, er
 		return Info{}, err
 	}
 	defer files.close()
+	if err := files.checkTokenizer(); err != nil {
+		return Info{}, err
+	}
 	var p placement
 	if len(cards) > 0 {
 		j.options.Device = strings.Replace(j.options.Device, config.Auto, string(plan.CUDA), 1)
