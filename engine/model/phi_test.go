@@ -65,7 +65,11 @@ func TestEveryFamilyHeedsOrRefusesKeysThatChangeTheArithmetic(t *testing.T) {
 		for key, value := range changes {
 			text, _ := json.Marshal(value)
 			m, err := open(t, files{"config.json": tiny(fmt.Sprintf("%s,%q:%s", plain, key, text))})
-			if !slices.Contains(f.implements, key) {
+			if slices.Contains(f.neutral[key], value) {
+				if err != nil {
+					t.Errorf("%s takes %s as harmless, but got %v", f.name, key, err)
+				}
+			} else if !slices.Contains(f.implements, key) {
 				wantRefusal(t, err, quant.ErrUnsupported, fmt.Sprintf("sets %s to %s", key, text))
 			} else if err != nil || outline(m) == outline(mustOpen(t, files{"config.json": tiny(plain)})) {
 				t.Errorf("%s claims %s, but %s changes nothing (%v)", f.name, key, text, err)

@@ -16,7 +16,8 @@ var qwen3MoEFamily = family{
 		}
 	},
 	// Qwen3-Coder states use_qk_norm, and transformers has the head norms whatever it says.
-	implements: append([]string{"use_qk_norm", "norm_topk_prob", "decoder_sparse_step"}, expertCountKeys...),
+	neutral:    map[string][]any{"use_qk_norm": {true, false}},
+	implements: append([]string{"norm_topk_prob", "decoder_sparse_step"}, expertCountKeys...),
 	build: func(c *config, b *binder) (network, error) {
 		if c.SparseStep < 1 {
 			return nil, c.invalid("decoder_sparse_step is %d, and must be positive", c.SparseStep)
