@@ -27,6 +27,7 @@ func TestBadQwen35ConfigsAreExplained(t *testing.T) {
 			`"linear_num_key_heads":5`:         "linear_num_value_heads (32) is not a multiple of linear_num_key_heads (5)",
 			`"linear_num_key_heads":0`:         "linear_num_key_heads is 0",
 			`"linear_value_head_dim":100000`:   "linear_value_head_dim is 100000",
+			`"vocab_size":"10"`:                `{"vocab_size":"10"}`,
 			`"full_attention_interval":0`:      "full_attention_interval is 0",
 			`"layer_types":["full_attention"]`: "layer_types has 1 entries for 4 layers",
 		},
