@@ -89,7 +89,10 @@ func mixedRequests() []*wire.Request {
 	return requests
 }
 
-const windowedModel, hybridModel, sandwichModel = "testdata/windowed", "testdata/hybrid", "testdata/sandwich"
+const (
+	windowedModel, hybridModel, sandwichModel = "testdata/windowed", "testdata/hybrid", "testdata/sandwich"
+	expertsModel, fusedModel                  = "testdata/experts", "testdata/fused"
+)
 
 func hybridPlan(pages, stepTokens int) plan.Plan {
 	p := tinyPlan(pages, stepTokens)
@@ -107,15 +110,15 @@ func withTables(tables ...plan.Table) func(pages, stepTokens int) plan.Plan {
 }
 
 func TestOutputIsBitIdenticalHoweverItIsScheduled(t *testing.T) {
-	for path, fewPages := range map[string]int{tinyModel: 8, windowedModel: 6, hybridModel: 8, sandwichModel: 8} {
+	for path, fewPages := range map[string]int{tinyModel: 8, windowedModel: 6, hybridModel: 8, sandwichModel: 8, expertsModel: 8, fusedModel: 6} {
 		t.Run(path, func(t *testing.T) {
 			tinyPlan, cached := tinyPlan, int64(16+32)
 			switch path {
 			case hybridModel: // its snapshots stop short of a prompt's end
 				tinyPlan, cached = hybridPlan, 32
-			case windowedModel:
+			case windowedModel, fusedModel:
 				tinyPlan = withTables(plan.Table{Window: 40}, plan.Table{Window: 40})
-			case sandwichModel:
+			case sandwichModel, expertsModel:
 				tinyPlan = withTables(plan.Table{Window: 40}, plan.Table{Group: 1})
 			}
 			requests := mixedRequests()
