@@ -43,10 +43,15 @@ func (pl planner) statesFor(p *Plan, pages int) int {
 
 // noteStates says when the pool of recurrent states is what limits the batch.
 func (pl planner) noteStates(p *Plan) {
-	if p.States > 0 && p.States < p.MaxSeqs {
-		p.note("At most %d sequences run at once: the cache holds that many recurrent states, of %s each. A larger cache holds more.",
-			p.States, size(StateBytes(pl.whole.Recurrent, pl.kind())))
+	if p.States == 0 || p.States >= p.MaxSeqs {
+		return
 	}
+	advice := "A larger cache holds more."
+	if pl.statesFor(p, min(p.Pages, p.usualPages(pl.whole))) > p.States { // one full context took their memory
+		advice = "A shorter --max-model-len leaves room for more."
+	}
+	p.note("At most %d sequences run at once: the cache holds that many recurrent states, of %s each. %s",
+		p.States, size(StateBytes(pl.whole.Recurrent, pl.kind())), advice)
 }
 
 // cudaDeltaBytes returns the scratch memory of a program's delta rule, and what it adds to a step's upload.

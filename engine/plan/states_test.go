@@ -33,6 +33,19 @@ func TestRecurrentStatesGrowWithTheCacheAndSayWhenTheyLimitTheBatch(t *testing.T
 	}
 }
 
+func TestAShorterContextIsAdvisedWhereItGivesMoreStates(t *testing.T) {
+	for card, helps := range map[int64]bool{24: true, 80: false} {
+		long, err := New(shaped(t, nineB), idle(CUDA, card*gib), Options{})
+		short, other := New(shaped(t, nineB), idle(CUDA, card*gib), Options{MaxModelLen: 8192})
+		if err != nil || other != nil {
+			t.Fatal(err, other)
+		}
+		if advised := strings.Contains(strings.Join(long.Notes, " "), "A shorter --max-model-len"); advised != helps || short.States > long.States != helps {
+			t.Errorf("%d GiB: %d states, or %d in a short context, and the notes %q", card, long.States, short.States, long.Notes)
+		}
+	}
+}
+
 func TestQuantisingAtLoadLeavesTheDeltaRulesGatesAlone(t *testing.T) {
 	ops := quantised(shaped(t, nineB).Program(16), "int4").Ops
 	for i, part := range ops[2].(op.Linear).Weight.Parts {
