@@ -64,7 +64,10 @@ struct Panels {
 // Scales belong to the keys and the values of one step, in an 8-bit cache.
 template <int kKeys>
 struct Scales {
-  float keys[kKeys], values[kKeys];
+  alignas(16) float keys[kKeys], values[kKeys];
+
+  // place puts the four of each 16 that a lane needs side by side, which halves its loads.
+  static DEVICE int place(int key) { return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2; }
 };
 
 // widen_run returns the first or the second 8 columns of 16 codes.
@@ -146,7 +149,10 @@ struct Pages {
     const char* at = start(cache, lane_id() < kPageSize ? ids[0] : ids[kMine - 1], kv_head, kPageSize * cache.head_dim + lane_id() % kPageSize * 4);
     return {load_fresh(&as<float>(at)), load_fresh(&as<float>(at + cache.values_offset))};
   }
-  static DEVICE void keep_scales(Scales<kKeys>& to, float2 scales) { to.keys[scaled_key()] = scales.x, to.values[scaled_key()] = scales.y; }
+  static DEVICE void keep_scales(Scales<kKeys>& to, float2 scales) {
+    const int at = to.place(scaled_key());
+    to.keys[at] = scales.x, to.values[at] = scales.y;
+  }
 
   // start is Cache::keys plus an offset, with one wide product.
   static DEVICE const char* start(const Cache& cache, uint32_t id, int kv_head, int offset) {
@@ -163,9 +169,10 @@ struct Scores {
 
   DEVICE void scale(const float* scales) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 8; i++) {
-      const float2 pair = as<float2>(scales + i * 8 + lane_id() % 4 * 2);
-      at[i][0] *= pair.x, at[i][1] *= pair.y, at[i][2] *= pair.x, at[i][3] *= pair.y;
+    for (int i = 0; i < kKeys / 8; i += 2) {
+      const float4 four = as<float4>(scales + i * 8 + lane_id() % 4 * 4);
+#pragma unroll
+      for (int j = 0; j < 4; j++) at[i][j] *= j % 2 ? four.y : four.x, at[i + 1][j] *= j % 2 ? four.w : four.z;
     }
   }
 

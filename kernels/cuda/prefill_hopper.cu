@@ -53,11 +53,10 @@ struct Staged {
   }
 
   template <int kAll>
-  DEVICE void keep_scales(Scales<kAll>& to, int first, const Cache& cache, const Work& work, int pos) const {
-    const int key = lane_id() % kKeys, at = kPageSize * cache.head_dim + key % kPageSize * 4;
-    const bool held = work.holds(pos + first + key);
-    to.keys[first + key] = held ? as<float>(pages[0][key / kPageSize] + at) : 0.f;
-    to.values[first + key] = held ? as<float>(pages[1][key / kPageSize] + at) : 0.f;
+  DEVICE void keep_scales(Scales<kAll>& to, int first, const Cache& cache, const Work& work, int pos, int values) const {
+    const int key = lane_id() % kKeys;
+    const char* from = pages[values][key / kPageSize] + kPageSize * cache.head_dim + key % kPageSize * 4;
+    (values ? to.values : to.keys)[to.place(first + key)] = work.holds(pos + first + key) ? as<float>(from) : 0.f;
   }
 };
 
@@ -158,10 +157,7 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
           shared().empty[at.stage].await(at.parity ^ 1);
           staged.landed[values].await(step & 1);
           staged.template widen<T>(shared().ring[at.stage], first_key, a.cache, work, pos, values);
-          if (!values) {  // the values' scales go into the weights, so they are needed before the values are
-            staged.landed[1].await(step & 1);
-            staged.keep_scales(shared().eight.scales[step & 3], first_key, a.cache, work, pos);
-          }
+          staged.keep_scales(shared().eight.scales[step & 3], first_key, a.cache, work, pos, values);
           shared().full[at.stage].arrive();
           sync_warp();
           if (pos + kKeys < work.end) staged.fetch(a.cache, work, kv_head, pos + kKeys + first_key, page, values);
@@ -235,8 +231,11 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
         if constexpr (kBytes == 1) scores.scale(shared().eight.scales[step & 3].keys);
         if (!open.holds(pos, kKeys)) scores.mask(a, work, first_row, pos);
         strip.weigh(scores, a.scale_log2);
-        if constexpr (kBytes == 1) scores.scale(shared().eight.scales[step & 3].values);
         strip.rescale();
+        if constexpr (kBytes == 1) {
+          shared().full[cursor.stage].await(cursor.parity);  // the values bring their scales
+          scores.scale(shared().eight.scales[step & 3].values);
+        }
         accumulate(strip, scores);
       }
       if constexpr (kParts > 1) sync_rows();
