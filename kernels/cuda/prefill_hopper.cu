@@ -158,6 +158,7 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
           staged.landed[values].await(step & 1);
           staged.template widen<T>(shared().ring[at.stage], first_key, a.cache, work, pos, values);
           staged.keep_scales(shared().eight.scales[step & 3], first_key, a.cache, work, pos, values);
+          fence_async();
           shared().full[at.stage].arrive();
           sync_warp();
           if (pos + kKeys < work.end) staged.fetch(a.cache, work, kv_head, pos + kKeys + first_key, page, values);
@@ -186,7 +187,7 @@ struct Prefill : HopperBlock<1 + S::kGroups, sizeof(typename S::Shared)> {
     DEVICE void multiply(Issue issue) {
       const Cursor at = cursor.take();
       shared().full[at.stage].await(at.parity);
-      fence_async();  // in the copying warps it would wait for the next tile too
+      if constexpr (kBytes == 2) fence_async();  // in the copying warps it would wait for the next tile too
       wgmma_fence();
       issue(Operand::at(&shared().ring[at.stage], Panels<kKeys, kDim>::kPanelBytes));
       wgmma_commit();
