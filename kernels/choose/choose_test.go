@@ -36,6 +36,8 @@ func TestMultiplyUsesOnlyWhatIsThere(t *testing.T) {
 		{h100, 4096, 4096, &awq, false, false, choose.Wgmm},
 		{rtx4090, 200, 4096, &awq, true, false, choose.Gemm},
 		{rtx4090, 200, 4096, &awq, true, true, choose.ByteLibrary},
+		{h100, 8, 4096, &awq, true, true, choose.Gemv},
+		{h100, 9, 4096, &awq, true, true, choose.ByteLibrary},
 	} {
 		if got := choose.Multiply(c.card, choose.Shape{Rows: c.rows, N: 4096, K: c.k, Format: c.format}, choose.HasWgmm(c.card, c.format), c.library, c.bytes); got != c.want {
 			t.Errorf("%d rows of %d by %s on sm_%d: got %s, want %s", c.rows, c.k, c.format.Name, c.card.Arch, got, c.want)

@@ -52,7 +52,7 @@ func Multiply(card Card, s Shape, wgmm, library, byteLibrary bool) Product {
 	switch {
 	case fits:
 		return Gemv
-	case byteLibrary && s.Rows > 32:
+	case byteLibrary && s.Rows > gemvRows:
 		return ByteLibrary
 	case library && s.Format.Layout.Code.Dense() && s.Rows > 16, library && s.Rows >= widenFrom:
 		return Library
