@@ -105,6 +105,12 @@ func isCloseRace(scores []float32, m op.Mixture) bool {
 	return m.Top > 0 && ranked[last]-ranked[last-1] < 0.03
 }
 
+// asStored rounds values that pass between kernels in 16 bits.
+func (r *rig) asStored(values []float32) []float32 {
+	r.dtype.Decode(values, r.encode(values))
+	return values
+}
+
 func (r *rig) checkExperts(c expertsCase) {
 	r.Helper()
 	const eps = 1e-5
@@ -120,14 +126,14 @@ func (r *rig) checkExperts(c expertsCase) {
 		row := r.random(c.hidden, 1)
 		x, sums := row, make([]float32, c.hidden)
 		if c.normed {
-			x = ref.RMSNorm(row, scale, eps)
+			x = r.asStored(ref.RMSNorm(row, scale, eps))
 		}
 		scores := ref.Linear(x, router, routerBias, c.hidden)
 		if !c.ties && isCloseRace(scores, c.Mixture) {
 			continue
 		}
 		for _, choice := range ref.Route(scores, factors, c.Mixture) {
-			for i, v := range down.product(ref.Gated(gateUp.product(x, choice.Expert), c.inner, c.Gate), choice.Expert) {
+			for i, v := range down.product(r.asStored(ref.Gated(gateUp.product(x, choice.Expert), c.inner, c.Gate)), choice.Expert) {
 				sums[i] += choice.Weight * v
 			}
 		}
