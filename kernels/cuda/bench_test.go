@@ -111,10 +111,12 @@ func benchmarkAttention(b *testing.B, dtype quant.DType) {
 			a := r.attention(h, cache, r.noise(int64(rows*(h.Query+2*h.KV)*h.Dim*2), 1), rows)
 			prefill, decode := r.workList(h.PrefillWork(nil, spans, r.device.Card())), r.workList(h.DecodeWork(nil, spans, r.device.Card()))
 			flops := 4 * float64(rows*h.Query*h.Dim) * (float64(c.pos) + float64(c.tokens+1)/2)
+			rope := cuda.RoPE{Cache: cache, Heads: h.Query, Angles: put(r, r.random(c.streams*h.Dim, 0.7))}
 			r.time(b, 8*layers, float64(layerBytes), flops, func(i int) {
 				a.Cache.Pages = pool + cuda.Ptr(int64(i%layers)*layerBytes)
-				r.Prefill(a, prefill)
-				r.Decode(a, decode)
+				if r.Prefill(a, prefill); decode.Len > 0 {
+					r.RoPEAndDecode(rope, a, decode)
+				}
 			})
 		})
 	}
