@@ -62,7 +62,7 @@ func TestProductsFitEveryCard(t *testing.T) {
 		if s.Gated {
 			unit *= 2
 		}
-		if fits && (s.Rows > 8 || int(gemv.Blocks) > s.N/unit || choose.CeilDiv(s.N/unit, int(gemv.Blocks))*unit > 16*pack.TileRows) {
+		if fits && (s.Rows > 8 || int(gemv.Blocks) > s.N/unit || choose.CeilDiv(s.N/unit, int(gemv.Blocks))*unit > 32*pack.TileRows) {
 			t.Fatalf("gemv: %+v", gemv)
 		}
 	})

@@ -31,8 +31,6 @@ type Shape struct {
 
 // Sizes that the kernels are built with.
 const (
-	gemvRows  = 8
-	gemvTiles = 16
 	gemmTiles = 8
 
 	// MaxSplitBlocks bounds the grid of a gemm that splits K. Each block needs SplitBytes of workspace.
@@ -60,35 +58,6 @@ func Multiply(card Card, s Shape, wgmm, library, byteLibrary bool) Product {
 		return Wgmm
 	}
 	return Gemm
-}
-
-// GemvPlan is the end of gemv.cuh's arguments, whose comments describe it.
-type GemvPlan struct {
-	Blocks, Warps, SumsAt, RingsAt int32
-}
-
-// GemvFor divides the work and shared memory, if the inputs leave room for the rings.
-func GemvFor(card Card, s Shape) (p GemvPlan, fits bool) {
-	stages, tilesPerUnit := 2, 1
-	if s.Format.Layout.Code.Bits() <= 4 {
-		stages = 4
-	}
-	if s.Gated {
-		tilesPerUnit = 2
-	}
-	units := CeilDiv(s.N, pack.TileRows*tilesPerUnit)
-	blocks := min(units, card.SMs*CeilDiv(units, card.SMs*gemvTiles/tilesPerUnit))
-
-	const header = (gemvTiles*pack.TileRows + 2*16) * 8
-	sumsAt := header + s.Rows*(2*pack.RecordCols*s.records()+16)
-	for warps := 16; warps >= 8 && s.Rows <= gemvRows && s.K <= pack.MaxPlaces; warps -= 4 {
-		slots := CeilDiv(units, blocks)*tilesPerUnit + warps
-		ringsAt := CeilDiv(sumsAt+slots*s.Rows*pack.TileRows*4, 128) * 128
-		if ringsAt+warps*stages*s.Format.RecordBytes <= card.BlockSharedBytes() {
-			return GemvPlan{int32(blocks), int32(warps), int32(sumsAt), int32(ringsAt)}, true
-		}
-	}
-	return p, false
 }
 
 func (s Shape) records() int { return CeilDiv(s.K, pack.RecordCols) }

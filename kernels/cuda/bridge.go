@@ -55,6 +55,7 @@ func sumsOf(code quant.DType) quant.DType {
 
 // finish writes the outputs of a product that has left its sums, if there is one.
 func (q *Queue) finish() {
+	q.finishChain()
 	q.finishHeld()
 	if p := q.unfinished; p.Rows > 0 {
 		q.unfinished.Rows = 0

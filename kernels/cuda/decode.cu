@@ -10,6 +10,9 @@
 // Oracle  ref.AttentionWithSinks.
 #include "rope.cuh"
 #include "softmax.cuh"
+#ifndef PARTS
+#define PARTS 2
+#endif
 
 // Range is a block's share of a sequence.
 struct Range {
@@ -37,20 +40,13 @@ struct Merge {
   float4 sum = {};
   float best = -kInfinity, total = 0.f;
 
-  template <int kCount>
-  DEVICE void add(const float4 (&means)[kCount], const float (&log_weights)[kCount]) {
-    float top = best;
-#pragma unroll
-    for (float log_weight : log_weights) top = fmaxf(top, log_weight);
-    const float old = fast_exp2(best - top);
+  // raise comes before add, with the largest log2 of the weights to come. They are then given over 2^best.
+  DEVICE void raise(float log_weight) {
+    const float top = fmaxf(best, log_weight), old = fast_exp2(best - top);
     sum = {sum.x * old, sum.y * old, sum.z * old, sum.w * old}, total *= old, best = top;
-#pragma unroll
-    for (int i = 0; i < kCount; i++) {
-      if (log_weights[i] == -kInfinity) continue;
-      const float weight = fast_exp2(log_weights[i] - top);
-      sum = {sum.x + means[i].x * weight, sum.y + means[i].y * weight, sum.z + means[i].z * weight, sum.w + means[i].w * weight};
-      total += weight;
-    }
+  }
+  DEVICE void add(float4 mean, float weight) {
+    sum = {sum.x + mean.x * weight, sum.y + mean.y * weight, sum.z + mean.z * weight, sum.w + mean.w * weight}, total += weight;
   }
   DEVICE float4 mean(float sink = -kInfinity) const {
     const float inverse = fast_divide(1.f, total + fast_exp2(sink - best));
@@ -135,10 +131,6 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
       if (!a.rotation.appends) await_previous();
 #pragma unroll 1
       for (int i = 0; i < kRing; i++) fetch(ring[i], i / 2, i % 2);
-      for (int turn = kRing / 2; turn < kRing / 2 + 2 && start + turn * kTurn < range.end; turn++) {
-        const char* from = a.cache.keys(shuffle(pages, turn), kv_head);
-        for (int i = lane_id() * 128; i < 2 * a.cache.values_offset; i += 32 * 128) prefetch_l2(from + i);
-      }
       await_previous();
     });
     sync_block();
@@ -190,34 +182,46 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
   }
 
   DEVICE void merge_warps(int head, int col) const {
-    float4 means[kWarpCount];
-    float log_weights[kWarpCount];
-#pragma unroll
-    for (int warp = 0; warp < kWarpCount; warp++) means[warp] = as<float4>(&share(warp)[head][col]), log_weights[warp] = share(warp)[head][kDim];
     Merge merge;
-    merge.add(means, log_weights);
+#pragma unroll
+    for (int warp = 0; warp < kWarpCount; warp++) merge.best = fmaxf(merge.best, share(warp)[head][kDim]);
+#pragma unroll
+    for (int warp = 0; warp < kWarpCount; warp++) {
+      const float log_weight = share(warp)[head][kDim];  // a warp without a page has no mean
+      if (log_weight != -kInfinity) merge.add(as<float4>(&share(warp)[head][col]), fast_exp2(log_weight - merge.best));
+    }
     if (range.splits == 1) return finish(merge, head, col);
     as<float4>(range_share(range.split, head) + col) = merge.mean();
     if (col == 0) range_share(range.split, head)[a.cache.head_dim] = merge.log_weight();
   }
 
-  DEVICE void merge_ranges(int head, int col) const {
-    constexpr int kAtOnce = 17;  // loads in flight
+  // merge_ranges has a warp finish kMergeCols columns of a head. Nothing else runs by now, so it loads
+  // 32 ranges at once: a lane has the weight of one, and four columns of every kParts-th.
+  static constexpr int kParts = PARTS, kMergeCols = 128 / kParts;
+  DEVICE void merge_ranges(int head, int first_col) const {
+    const int part = lane_id() / (32 / kParts), wanted = first_col + lane_id() % (32 / kParts) * 4, col = min(wanted, a.cache.head_dim - 4);
     Merge merge;
 #pragma unroll 1
-    for (int first = 0; first < range.splits; first += kAtOnce) {
-      float4 means[kAtOnce];
-      float log_weights[kAtOnce];
+    for (int first = 0; first < range.splits; first += 32) {
+      const int own = first + lane_id();
+      const float log_weight = own < range.splits ? load_fresh(range_share(own, head) + a.cache.head_dim) : -kInfinity;
+      float4 means[32 / kParts];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; i++) {
-        log_weights[i] = -kInfinity;
-        if (first + i >= range.splits) continue;
-        const float* from = range_share(first + i, head);
-        means[i] = load_fresh(&as<float4>(from + col)), log_weights[i] = load_fresh(from + a.cache.head_dim);
+      for (int i = 0; i < 32 / kParts; i++) {
+        const int split = first + i * kParts + part;
+        means[i] = split < range.splits ? load_fresh(&as<float4>(range_share(split, head) + col)) : float4{};
       }
-      merge.add(means, log_weights);
+      merge.raise(reduce_lanes<32>(log_weight, Max{}));
+      const float weight = fast_exp2(log_weight - merge.best);
+#pragma unroll
+      for (int i = 0; i < 32 / kParts; i++) merge.add(means[i], shuffle(weight, i * kParts + part));
     }
-    finish(merge, head, col);
+#pragma unroll
+    for (int mask = 32 / kParts; mask < 32; mask *= 2) {
+      merge.sum = plus(merge.sum, {shuffle_xor(merge.sum.x, mask), shuffle_xor(merge.sum.y, mask), shuffle_xor(merge.sum.z, mask), shuffle_xor(merge.sum.w, mask)});
+      merge.total += shuffle_xor(merge.total, mask);
+    }
+    if (part == 0 && wanted == col) finish(merge, head, col);
   }
 
   DEVICE explicit Decode(const Args& args) : a(args), range(args.ranges[blockIdx.y]) {
@@ -237,7 +241,8 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
     block.each_quad([&](int head, int col) { block.merge_warps(head, col); });
     if (range.splits == 1) return;
     if (!arrives_last(a.arrivals + range.shares * a.heads + block.first_head, range.splits, shared_memory<uint32_t>())) return;
-    block.each_quad([&](int head, int col) { block.merge_ranges(head, col); });
+#pragma unroll 1
+    for (int i = warp_id() * kMergeCols; i < block.heads * kDim; i += kWarpCount * kMergeCols) block.merge_ranges(i / kDim, i % kDim);
   }
 };
 

@@ -69,6 +69,8 @@ type Piece struct {
 type Kernel interface {
 	ArgBytes() int
 	Launch(gridX, gridY int, args []byte) error
+	// LaunchTogether also promises that all blocks are resident at once, so they may wait for each other.
+	LaunchTogether(gridX, gridY int, args []byte) error
 }
 
 // Library is cuBLASLt.

@@ -1,210 +1,221 @@
-// gemv: the product for up to 8 rows that fit in shared memory, with their norm.
+// gemv: a chain of products, each for up to 8 rows that fit in shared memory, with their norms.
 //
-// Bound   Memory, and for small matrices the wait between kernels.
-// Work    A block for each SM owns a few tiles of w, and deals their records out
-//         evenly to its warps. Each warp streams its own through its own ring, and
-//         they meet once, at the end. A block starts as soon as its SM is free, and
-//         fills its rings while the previous kernel ends, so memory stays busy.
+// Bound   Memory, and for small matrices the wait between them.
+// Work    A block for each SM owns a few tiles of each matrix, and deals their records out evenly
+//         to its warps. Each warp streams its own through its own ring, which runs ahead into
+//         the next matrix while the blocks wait for each other. The first is fetched while the
+//         previous kernel ends. What lies between two streams is on the step's critical
+//         path, so the launcher does the divisions, and all else is done before the wait.
 // Layout  choose.GemvFor divides shared memory: x, partial sums, rings.
-// Needs   k is a multiple of 8. For SwiGLU, n is a multiple of 32. Inputs that
-//         have places are neither rotated nor rounded.
+// Needs   The matrices have one format, and k is a multiple of 8. For SwiGLU, n is a multiple
+//         of 32. The blocks of a chain of more than one are all resident.
 // Oracle  ref.Linear.
 #pragma once
 
+#include "gemv_inputs.cuh"
 #include "linear.cuh"
-#include "residual.cuh"
+#include "ptx_gemv.cuh"
+#include "record.cuh"
+
+// Link is one product of a chain. A unit is a tile of its outputs.
+struct Link {
+  Weights w;
+  GemvInputs inputs;
+  Outputs out;
+  int units, longer;  // of a block; that many blocks have one more
+  int up;             // the first tile of up, or 0 without a gate
+  int records;        // in a tile
+  uint32_t records_inverse;
+};
 
 struct GemvArgs {
+  uint32_t* counter;  // zero between launches
+  int count, rows;
+  uint32_t warps_inverse;
+  int blocks, warps, stages;  // the warps are those that stream
+  int sums_at, rings_at;      // offsets in shared memory
+  Link links[4];
+};
+
+// quotient divides by n, given 2^31 / n rounded up.
+DEVICE int quotient(uint32_t a, uint32_t inverse) { return uint64_t{a} * inverse >> 31; }
+
+// Share is a block's tiles of a link, and a warp's records of those.
+struct Share {
+  int first, tiles;
+  int each, count, tile, record;
+
+  DEVICE Share(const GemvArgs& a, const Link& link, int warp) {
+    const int block = blockIdx.x;
+    first = block * link.units + min(block, link.longer), tiles = (link.units + (block < link.longer)) << (link.up > 0);
+    each = quotient(tiles * link.records + a.warps - 1, a.warps_inverse), count = max(0, min(each, tiles * link.records - warp * each));
+    tile = quotient(warp * each, link.records_inverse), record = warp * each - tile * link.records;
+  }
+};
+
+// source_tile finds a block's tile i in the matrix. Each tile of gate is followed by its tile of up.
+DEVICE int source_tile(const Link& link, int first, int i) { return link.up ? first + i / 2 + i % 2 * link.up : first + i; }
+
+// Cursor goes through a warp's records of all links, in runs that lie within a tile.
+struct Cursor {
   Weights w;
-  Inputs in;
-  NormedSum sum;           // unless its out is null, it and its next norm stand in for in.x
-  const uint16_t* places;  // in place of in.order: the column of each input; may be null
-  Outputs out;
-  int rows;
-  int blocks, warps;      // the warps are those that stream
-  int sums_at, rings_at;  // offsets in shared memory
+  int link = -1, first, tile, source, record;
+  int run = 0, left = 0;  // records in this run, and after it in this link
+  bool live = true;
+
+  DEVICE void next_run(const GemvArgs& a, int warp) {
+    record = 0, tile++;
+    while (left == 0) {
+      if (++link == a.count) {
+        live = false, run = 1 << 30;
+        return;
+      }
+      const Weights& next = a.links[link].w;
+      const Share share(a, a.links[link], warp);
+      w.at = next.at, w.n = next.n, w.k = next.k, w.pitch = next.pitch;
+      first = share.first, left = share.count, tile = share.tile, record = share.record;
+    }
+    source = source_tile(a.links[link], first, tile);
+    run = min(left, a.links[link].records - record), left -= run;
+  }
 };
 
 template <class T, class Source>
-struct Gemv : Block<kPrepareThreads, kWholeSM> {
+struct Gemv : Block<kGemvThreads, kWholeSM> {
   using Args = GemvArgs;
-  static constexpr int kMostTiles = 16, kStages = Source::kBits <= 4 ? 4 : 2;
+  // The narrowest codes are short of instructions, so their rings have one depth.
+  static constexpr int kFixedStages = Source::kBits <= 4 ? 4 : 0;
+  // The thread that stands for the block at barriers is among the last to have outputs.
+  static constexpr int kWatcher = kThreads - 32;
 
-  struct Shared {
-    float2 affines[kMostTiles * kTileRows];
-    float2 scratch[2][kWarps];
-    Half x[8];  // rows of whole records, padded by 16 bytes
+  const Args& a;
+  const Weights& format = a.links[0].w;
+  const int warp = shuffle(warp_id(), 0), stages = kFixedStages ? kFixedStages : a.stages;
+  char* const ring = shared_memory<char>() + a.rings_at + warp * stages * format.record_bytes;
+  char* stage = ring;
+  Cursor ahead = {format};
+
+  DEVICE explicit Gemv(const Args& args) : a(args) {}
+
+  // A warp's sums for a tile have slot tile + warp, which no other pair has.
+  DEVICE float* slot(int index, int row) const { return &as<float>(shared_memory<char>() + a.sums_at) + (index * a.rows + row) * kTileRows; }
+
+  DEVICE void refill() {
+    if (ahead.live) Source::fetch(ahead.w, stage, ahead.source, ahead.record);
+    commit_copies();
+    ahead.record++, stage += format.record_bytes;
+    if (stage == ring + stages * format.record_bytes) stage = ring;
+  }
+
+  // multiply takes that many records of one tile. Its inner loop ends only where a tile or a run does.
+  DEVICE void multiply(float (&sums)[2][4], const Half* x, int records) {
+#pragma unroll 1
+    while (records > 0) {
+      if (ahead.run == 0) ahead.next_run(a, warp);
+      const int count = min(records, ahead.run);
+      records -= count, ahead.run -= count;
+#pragma unroll 1
+      for (const int end = ahead.record + count; ahead.record != end; x += kRecordCols) {
+        kFixedStages ? await_copies<3>() : await_all_but(stages - 1);
+        sync_warp();
+        multiply_record<T>(sums, format, stage, x, Source{});
+        sync_warp();
+        refill();
+      }
+    }
+  }
+
+  DEVICE void stream(const Share& share, int records, const Half* x) {
+    const int g = lane_id() / 4, t = lane_id() % 4;
+#pragma unroll 1
+    for (int left = share.count, record = share.record, tile = share.tile; left > 0; record = 0, tile++) {
+      const int count = min(left, records - record);
+      float sums[2][4] = {};
+      multiply(sums, x + record * kRecordCols + t * 16, count);
+      left -= count;
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        if (2 * t + i % 2 < a.rows) slot(tile + warp, 2 * t + i % 2)[g + i / 2 * 8] = sums[0][i] + sums[1][i];
+      }
+    }
+  }
+
+  // Finisher is a thread's row of the block's tiles, so gate and up are 16 lanes apart.
+  struct Finisher {
+    int w_row, first_slot = 0, last_slot = -1;
+    float scale = 0.f, bias = 0.f;
+
+    DEVICE Finisher(const Link& link, const Share& share) {
+      const int tile = threadIdx.x / kTileRows;
+      w_row = source_tile(link, share.first, tile) * kTileRows + threadIdx.x % kTileRows;
+      if (tile >= share.tiles || w_row >= link.w.n) return;
+      scale = Source::row_scale(link.w, w_row), bias = link.out.bias ? link.out.bias[w_row] : 0.f;
+      first_slot = tile + static_cast<int>(fast_divide(tile * link.records + 0.5f, share.each));
+      last_slot = tile + static_cast<int>(fast_divide((tile + 1) * link.records - 0.5f, share.each));
+    }
   };
 
-  // Gathering from global memory would cost a transaction for each column, so reordered inputs are scattered.
-  static DEVICE void scatter(Half* to, const uint4& places, const uint4& values) {
-    const uint32_t where[4] = {places.x, places.y, places.z, places.w}, what[4] = {values.x, values.y, values.z, values.w};
+  DEVICE void finish(const Link& link, const Finisher& own, int row) const {
+    constexpr int kAtOnce = 8;
+    float sum = 0.f;
+#pragma unroll 1
+    for (int first = own.first_slot; first <= own.last_slot; first += kAtOnce) {
+      float parts[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < 8; i++) to[where[i / 2] >> i % 2 * 16 & 0xffff] = what[i / 2] >> i % 2 * 16;
-  }
-
-  // copy_rows brings 16-bit rows with all their loads in flight at once.
-  static DEVICE void copy_rows(const Args& a, Shared& shared, int width) {
-    constexpr int kAtOnce = 4, kPass = 8 * kThreads;
-    for (int row = 0; row < a.rows; row++) {
-      const Half* from = static_cast<const Half*>(a.in.x) + row * a.w.k;
-      Half* to = shared.x + row * (width + 8);
-      for (int col = threadIdx.x * 8; col < width && !a.places; col += kPass) {
-        copy_async(to + col, from + (col < a.w.k ? col : 0), col < a.w.k);
-      }
-      for (int first = threadIdx.x * 8; first < width && a.places; first += kAtOnce * kPass) {
-        uint4 places[kAtOnce], values[kAtOnce] = {};
+      for (int i = 0; i < kAtOnce; i++) parts[i] = first + i <= own.last_slot ? slot(first + i, row)[threadIdx.x % kTileRows] : 0.f;
 #pragma unroll
-        for (int i = 0; i < kAtOnce; i++) {
-          if (first + i * kPass < width) places[i] = as<uint4>(a.places + first + i * kPass);
-          if (first + i * kPass < a.w.k) values[i] = as<uint4>(from + first + i * kPass);
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; i++) {
-          if (first + i * kPass < width) scatter(to, places[i], values[i]);
-        }
-      }
+      for (float part : parts) sum += part;
     }
-    commit_copies();
-    await_copies<0>();
+    sum = sum * own.scale * shared_memory<GemvShared>()->scales[row] + own.bias;
+    if (link.up) sum = link.out.gate(sum, shuffle_xor(sum, kTileRows));
+    if (own.last_slot >= 0 && !(link.up && lane_id() >= kTileRows)) link.out.write<T>(row, own.w_row, sum);
   }
 
-  // Every block works out the whole sum, which costs less than a launch, and the first stores it.
-  static DEVICE void sum_rows(const Args& a, Shared& shared, int width) {
-    for (int row = 0; row < a.rows; row++) {
-      Half* to = shared.x + row * (width + 8);
-      a.sum.add<kThreads>(row, a.w.k, width, blockIdx.x == 0, &shared.scratch[1][0].x, [&](int col, float (&v)[8]) { place(a, to, col, narrow8<T>(v)); });
-    }
-  }
-
-  static DEVICE void place(const Args& a, Half* row, int col, const uint4& values) {
-    if (a.places) return scatter(row, as<uint4>(a.places + col), values);
-    as<uint4>(row + col) = values;
-  }
-
-  // Without a norm, each thread prepares in place the columns that it brought.
-  static DEVICE void load_x(const Args& a, Shared& shared, int width) {
-    Inputs in = a.in;
-    in.order = nullptr;  // which leaves the gather out of this kernel
-    if (a.sum.out) {
-      sum_rows(a, shared, width);
-    } else if (!a.in.norm) {
-      copy_rows(a, shared, width);
-    }
-    for (int row = 0; row < a.rows && !a.in.plain(); row++) {
-      Half* to = shared.x + row * (width + 8);
-      const void* from = a.in.norm ? a.in.row(row, a.w.k) : to;
-      prepare_row<T>(in, from, a.w.k, width, shared.scratch[row % 2], [&](int col, float (&v)[8], float scale) {
-        place(a, to, col, narrow_inputs<T>(a.in, v, scale));
-      });
+  // await_link returns when all blocks have written the outputs of the link before.
+  DEVICE void await_link(int index) const {
+    if (index == 0) return await_previous();
+    if (threadIdx.x == kWatcher) {
+      await_count(a.counter, index * a.blocks);
+      if (index == a.count - 1) count_out(a.counter, a.count * a.blocks);
     }
     sync_block();
   }
 
-  template <class Any>
-  static DEVICE void multiply_record(float (&sums)[2][4], const Weights& w, const char* record, const Half* x, Any) {
-#pragma unroll
-    for (int chunk = 0; chunk < 2; chunk++) {
-      Pairs pairs;
-      uint32_t inputs[8];
-      Source::unpack(pairs, w, record, chunk);
-      load_words<8>(inputs, x + chunk * 64);
-#pragma unroll
-      for (int i = 0; i < 4; i++) multiply<T>(sums[chunk], pairs, i, inputs + 2 * i);
-    }
-  }
-
-  // With one scale and zero to a record, the codes are never made weights: the tensor
-  // core takes off the zero, and the scale goes on its few sums. That saves a third of the instructions.
-  template <class Code>
-  static DEVICE void multiply_record(float (&sums)[2][4], const Weights& w, const char* record, const Half* x,
-                                     Records<T, Code, true>) {
-    const Scaling s = Source::scaling(w, record, 0);
-    float of_codes[4] = {}, of_zeros[4] = {};
-#pragma unroll
-    for (int chunk = 0; chunk < 2; chunk++) {
-      Pairs pairs, zeros;
-      uint32_t words[Code::kBits], inputs[8];
-      Source::load_codes(words, record, chunk);
-      load_words<8>(inputs, x + chunk * 64);
-#pragma unroll
-      for (int p = 0; p < 16; p++) pairs[p / 8][p % 8] = Code::marked(words, p), zeros[p / 8][p % 8] = Code::minus_zero(s, p);
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        multiply<T>(of_codes, pairs, i, inputs + 2 * i);
-        multiply<T>(of_zeros, zeros, i, inputs + 2 * i);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++) sums[0][i] += (of_codes[i] + of_zeros[i]) * T::unpack(s.scale[i / 2]).x;
+  DEVICE void run_link(int index) {
+    const Link& link = a.links[index];
+    const Share share(a, link, warp);
+    const Finisher own(link, share);
+    const GemvRows<T> rows(link.inputs, a.rows, link.w.k, link.records * kRecordCols);
+    await_link(index);
+    if (index == a.count - 1) release_next();
+    rows.load();
+    stream(share, link.records, rows.row_at(min(lane_id() / 4, a.rows - 1)));
+    sync_block();
+#pragma unroll 1
+    for (int row = 0; row < a.rows && 2 * warp < share.tiles; row++) finish(link, own, row);
   }
 
   static DEVICE void run(const Args& a) {
-    Shared& shared = *shared_memory<Shared>();
-    const int units = ceil_div(a.w.n >> a.out.gated(), kTileRows), records = ceil_div(a.w.k, kRecordCols);
-    const TileList list(a.w, a.out, blockIdx.x * units / a.blocks);
-    const int own_units = (blockIdx.x + 1) * units / a.blocks - list.first, tiles = own_units << list.gated;
-    const int warp = shuffle(warp_id(), 0), g = lane_id() / 4, t = lane_id() % 4;
-    const int each = ceil_div(tiles * records, a.warps), count = min(each, tiles * records - warp * each);
-
-    char* const ring = shared_memory<char>() + a.rings_at + warp * kStages * a.w.record_bytes;
-    char* const ring_end = ring + kStages * a.w.record_bytes;
-    int tile = warp * each / records, record = warp * each % records;
-    int ahead_tile = tile, ahead_record = record, source_tile = list.tile(tile);
-    auto fetch = [&](char* to, bool wanted) {
-      if (wanted) Source::fetch(a.w, to, source_tile, ahead_record);
-      commit_copies();
-      if (++ahead_record == records) ahead_record = 0, source_tile = list.tile(++ahead_tile);
-    };
-    prefetch_inputs(a.in, a.w.k);
-    if (a.sum.out) a.sum.prefetch<kThreads>(a.w.k);
-    for (int col = threadIdx.x * 64; col < a.w.k && a.places; col += kThreads * 64) prefetch_l2(a.places + col);
-    float2 affine = {};
-    if (static_cast<int>(threadIdx.x) < tiles * kTileRows) affine = list.affine<Source>(a.w, a.out, threadIdx.x);
+    Gemv block(a);
 #pragma unroll 1
-    for (int stage = 0; stage < kStages; stage++) fetch(ring + stage * a.w.record_bytes, stage < count);
-    if (threadIdx.x < kMostTiles * kTileRows) shared.affines[threadIdx.x] = affine;
-
-    await_previous();
-    release_next();
-    load_x(a, shared, records * kRecordCols);
-
-    // A warp's sums for a tile have slot tile + warp, which no other pair has.
-    auto slots = reinterpret_cast<float(*)[kTileRows]>(shared_memory<char>() + a.sums_at);
-    const Half* x = shared.x + min(g, a.rows - 1) * (records * kRecordCols + 8) + t * 16;
-    float sums[2][4] = {};
-    char* stage = ring;
-#pragma unroll 1
-    for (int left = count; left > 0; left--) {
-      await_copies<kStages - 1>();
-      sync_warp();
-      multiply_record(sums, a.w, stage, x + record * kRecordCols, Source{});
-      sync_warp();
-      fetch(stage, left > kStages);
-      stage = stage + a.w.record_bytes == ring_end ? ring : stage + a.w.record_bytes;
-
-      if (++record < records && left > 1) continue;
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const int row = 2 * t + i % 2;
-        if (row < a.rows) slots[(tile + warp) * a.rows + row][g + i / 2 * 8] = sums[0][i] + sums[1][i];
-        sums[0][i] = sums[1][i] = 0.f;
-      }
-      record = 0, tile++;
+    for (int i = 0; i < block.stages; i++, block.ahead.run--) {
+      if (block.ahead.run == 0) block.ahead.next_run(a, block.warp);
+      block.refill();
     }
-    sync_block();
-
-    const int cols = own_units * kTileRows;
-    for (int at = threadIdx.x; at < a.rows * cols; at += kThreads) {
-      const int row = at / cols;
-      list.finish<T>(a.out, shared.affines, row, at % cols, [&](int i) {
-        const int tile = i / kTileRows;
-        float sum = 0.f;
-        for (int warp = tile * records / each; warp * each < (tile + 1) * records; warp++) {
-          sum += slots[(tile + warp) * a.rows + row][i % kTileRows];
-        }
-        return sum;
-      });
+#pragma unroll 1
+    for (int index = 0;; index++) {
+      block.run_link(index);
+      if (index == a.count - 1) return;
+      sync_block();
+      if (threadIdx.x == kWatcher) count_in(a.counter, a.count * a.blocks);
     }
   }
 };
+
+// EXPORT_GEMV takes the name that pack.Format gives a source, and the source in terms of T.
+// Its registers leave room for a block of decode attention, which then starts early.
+#define EXPORT_GEMV(code, ...)                                   \
+  template <class T>                                             \
+  using Gemv_##code = Gemv<T, __VA_ARGS__>;                      \
+  EXPORT_WITHIN(96, gemv_##code##_bfloat16, Gemv_##code<BF16>)   \
+  EXPORT_WITHIN(96, gemv_##code##_float16, Gemv_##code<F16>)

@@ -119,7 +119,11 @@ func (q *Queue) Linear(l Linear) {
 	first := 0
 	for _, w := range l.W {
 		p := q.part(l, w, first)
-		switch q.choose(l, p) {
+		by := q.choose(l, p)
+		if by != choose.Gemv {
+			q.finishChain()
+		}
+		switch by {
 		case choose.Gemv:
 			q.gemv(p, l.Sum)
 		case choose.Gemm:
@@ -168,49 +172,26 @@ func (q *Queue) choose(l Linear, p product) choose.Product {
 		usable && p.in.rounding.largest != 0 && p.N%16 == 0 && p.K%16 == 0 && holds(4*p.Rows))
 }
 
-// productKernel names a kernel of products.cuh. A module holds those of like width.
-func (q *Queue) productKernel(name string, f *pack.Format, size int) kernelName {
-	module := "products_rare"
+// modules name where the kernels of a format are. A module holds those of like width.
+type modules struct{ gemv, products string }
+
+func modulesOf(f *pack.Format) modules {
 	switch code := f.Layout.Code; {
 	case code.Dense():
-		module = "products_dense"
+		return modules{"gemv_dense", "products_dense"}
 	case code.Bits() == 4:
-		module = "products_4bit"
+		return modules{"gemv_4bit", "products_4bit"}
 	case code.Bits() == 8:
-		module = "products_8bit"
+		return modules{"gemv_8bit", "products_8bit"}
 	case code == quant.Int5 || code == quant.Int6:
-		module = "products_5_6bit"
+		return modules{"gemv_5_6bit", "products_5_6bit"}
 	}
-	return kernelName{module: module, name: name, source: f.Name, size: size, dtype: q.dtype}
+	return modules{"gemv_rare", "products_rare"}
 }
 
-// preparesInGemv reports whether every block should prepare the rows in turn, which beats a kernel of its own only for the fewest.
-func (p *product) preparesInGemv() bool {
-	if p.Format.Layout.Inputs != (quant.Inputs{}) {
-		return p.Rows <= 2 && p.places == 0
-	}
-	return p.Rows <= 2 || p.in.norm == 0
-}
-
-func (q *Queue) gemv(p product, sum AddNormed) {
-	type args struct {
-		w      weightArgs
-		in     inputArgs
-		sum    normedSumArgs
-		places Ptr
-		out    outputArgs
-		rows   int32
-		choose.GemvPlan
-	}
-	summed := sum.args(Norm{p.in.norm, p.in.eps})
-	if sum.Out != 0 {
-		p.in.norm = 0
-	} else if !p.preparesInGemv() {
-		p.in, p.places = inputArgs{x: q.plainInputs(p)}, 0
-	}
-	p.in.order = 0
-	plan, _ := choose.GemvFor(q.card, p.Shape)
-	launch(q, q.productKernel("gemv", p.Format, 0), int(plan.Blocks), 1, args{p.w, p.in, summed, p.places, p.out, int32(p.Rows), plan})
+// productKernel names a kernel of products.cuh.
+func (q *Queue) productKernel(name string, f *pack.Format, size int) kernelName {
+	return kernelName{module: modulesOf(f).products, name: name, source: f.Name, size: size, dtype: q.dtype}
 }
 
 func (q *Queue) libraryProduct(p product) {

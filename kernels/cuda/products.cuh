@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gemm.cuh"
-#include "gemv.cuh"
 
 constexpr int kWidenedBytes = kTileRows * (kRecordCols + 8) * sizeof(Half);
 
@@ -56,7 +55,6 @@ struct Widen : Block<256, 8 * kWidenedBytes, 4> {
 };
 
 #define EXPORT_PRODUCTS_OF(code, type, T, Source)              \
-  EXPORT_KERNEL(gemv_##code##_##type, Gemv<T, Source>)         \
   EXPORT_KERNEL(gemm_##code##_16_##type, Gemm<T, Source, 16>)  \
   EXPORT_KERNEL(gemm_##code##_64_##type, Gemm<T, Source, 64>)
 

@@ -16,11 +16,12 @@ type Queue struct {
 	library Library
 	scratch Scratch
 	kernels map[kernelName]Kernel
-	args    [32]uint64 // spares each launch an allocation
+	args    [160]uint64 // spares each launch an allocation
 	err     error
 	// unfinished, unless it has no rows, is a product whose sums wait in the wide scratch.
 	unfinished product
 	held       heldProduct
+	chain      chain
 }
 
 // kernelName is the kernel NAME[_SOURCE][_SIZE][_DTYPE] of a module.
@@ -56,6 +57,10 @@ func (q *Queue) UseLibrary(library Library) { q.library = library }
 func (q *Queue) Err() error { return q.err }
 
 func launch[Args any](q *Queue, name kernelName, gridX, gridY int, args Args) {
+	launchBy(q, Kernel.Launch, name, gridX, gridY, args)
+}
+
+func launchBy[Args any](q *Queue, how func(Kernel, int, int, []byte) error, name kernelName, gridX, gridY int, args Args) {
 	if q.finish(); q.err != nil {
 		return
 	}
@@ -63,7 +68,7 @@ func launch[Args any](q *Queue, name kernelName, gridX, gridY int, args Args) {
 	if err == nil {
 		memory := Bytes(q.args[:])[:sizeOf[Args]()]
 		View[Args](memory)[0] = args
-		err = kernel.Launch(gridX, gridY, memory)
+		err = how(kernel, gridX, gridY, memory)
 	}
 	if err != nil {
 		q.err = fmt.Errorf("kernel %s: %w", name, err)

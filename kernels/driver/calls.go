@@ -9,10 +9,12 @@ package driver
 #cgo LDFLAGS: -lcuda
 #include <cuda.h>
 
-static CUresult launch(CUfunction function, CUstream stream, int x, int y, int threads, int shared, int overlaps, void* args) {
-	CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-	overlap.value.programmaticStreamSerializationAllowed = 1;
-	CUlaunchConfig config = {x, y, 1, threads, 1, 1, shared, stream, &overlap, overlaps};
+static CUresult launch(CUfunction function, CUstream stream, int x, int y, int threads, int shared, int overlaps, int together, void* args) {
+	CUlaunchAttribute attributes[2];
+	int count = 0;
+	if (overlaps) attributes[count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value.programmaticStreamSerializationAllowed = 1};
+	if (together) attributes[count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
+	CUlaunchConfig config = {x, y, 1, threads, 1, 1, shared, stream, attributes, count};
 	return cuLaunchKernelEx(&config, function, &args, NULL);
 }
 */
@@ -46,13 +48,19 @@ func (k *kernel) allowSharedMemory() error {
 	return check(C.cuFuncSetAttribute(k.handle(), C.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, C.int(k.sharedBytes)))
 }
 
-func (k *kernel) Launch(gridX, gridY int, args []byte) error {
+func (k *kernel) Launch(gridX, gridY int, args []byte) error { return k.launch(gridX, gridY, 0, args) }
+
+func (k *kernel) LaunchTogether(gridX, gridY int, args []byte) error {
+	return k.launch(gridX, gridY, 1, args)
+}
+
+func (k *kernel) launch(gridX, gridY int, together C.int, args []byte) error {
 	var overlaps C.int
 	if k.overlaps && !k.device.exchanging {
 		overlaps = 1
 	}
 	k.device.exchanging = false
-	return check(C.launch(k.handle(), streamHandle(k.device.stream), C.int(gridX), C.int(gridY), C.int(k.threads), C.int(k.sharedBytes), overlaps, unsafe.Pointer(&args[0])))
+	return check(C.launch(k.handle(), streamHandle(k.device.stream), C.int(gridX), C.int(gridY), C.int(k.threads), C.int(k.sharedBytes), overlaps, together, unsafe.Pointer(&args[0])))
 }
 
 type graph struct {

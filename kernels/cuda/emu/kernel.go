@@ -85,6 +85,13 @@ func (k *kernel) Launch(gridX, gridY int, args []byte) error {
 	return nil
 }
 
+func (k *kernel) LaunchTogether(gridX, gridY int, args []byte) error {
+	if gridX*gridY > k.device.Card().SMs {
+		return fmt.Errorf("a card could not hold %d x %d blocks at once", gridX, gridY)
+	}
+	return k.Launch(gridX, gridY, args)
+}
+
 func (k *kernel) run(gridX, gridY int, args []byte) {
 	mu.Lock()
 	defer mu.Unlock()

@@ -35,7 +35,7 @@ struct Jump {
 };
 
 using WarpOp = void (*)(void* const* lanes);
-enum class State { kReady, kAtWarpOp, kAtBarrier, kPolling, kDone };
+enum class State { kReady, kAtWarpOp, kAtBarrier, kPolling, kAtGrid, kDone };
 
 struct Copy {
   void* to;
@@ -56,16 +56,16 @@ struct Index {
   unsigned x, y;
 };
 
-constexpr int kMaxThreads = 1024, kStackBytes = 64 << 10, kSharedRoom = 256 << 10;
+constexpr int kMaxThreads = 1024, kStackBytes = 64 << 10, kSharedRoom = 256 << 10, kSMs = 8;
 
 static Index threadIdx, blockIdx;
 static char* shared;
-static Fiber fibers[kMaxThreads], *current;
+static Fiber *fibers, *current;
 static Jump scheduler;
 static const char* kernel_name;
 static void (*kernel)(const void*);
 static const void* kernel_args;
-static bool progressed;  // whether any thread has got further in this pass over the block
+static bool progressed, grid_progressed;  // whether any thread has got further in this pass over the block, or the grid
 
 [[noreturn]] static void fail(const char* why) {
   fprintf(stderr, "%s, block (%u, %u), thread %u: %s\n", kernel_name, blockIdx.x, blockIdx.y, threadIdx.x, why);
@@ -85,6 +85,12 @@ static inline void wait_until(Condition holds) {
   progressed = true;
 }
 
+template <class Condition>
+static inline void wait_for_other_blocks(Condition holds) {
+  while (!holds()) pause_as(State::kAtGrid);
+  grid_progressed = true;
+}
+
 static inline void wait_for_warp(void* operands, WarpOp op) {
   current->op = op;
   current->operands = operands;
@@ -97,8 +103,7 @@ static char* map(size_t bytes) {
   return static_cast<char*>(at);
 }
 
-static void start_fiber(int thread) {
-  static char* stacks = map(size_t{kMaxThreads} * (kStackBytes + 64));
+static void start_fiber(char* stacks, int thread) {
   ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_sp = stacks + thread * (kStackBytes + 64);  // staggered, to spare the L1 cache's sets
@@ -124,7 +129,7 @@ static void run_warp(int first) {
       if (current->state == State::kReady) scheduler.switch_to(current->jump);
       operands[lane] = current->operands;
       waiting += current->state == State::kAtWarpOp;
-      polling += current->state == State::kPolling;
+      polling += current->state == State::kPolling || current->state == State::kAtGrid;
     }
     if (waiting == 0 || polling > 0) return;
     if (waiting != 32) fail("only some lanes reached a warp operation");
@@ -136,15 +141,17 @@ static void run_warp(int first) {
   }
 }
 
-static void run_block(int threads) {
-  for (int i = 0; i < threads; i++) {
-    fibers[i].state = State::kReady;
-    fibers[i].copies.clear();
-    fibers[i].commits = 0;
-  }
+static bool any_fiber(int threads, State state) {
+  return std::any_of(fibers, fibers + threads, [=](const Fiber& f) { return f.state == state; });
+}
+
+// run_block returns whether the block is done. If not, it waits for other blocks.
+static bool run_block(int threads) {
+  progressed = true;
   for (bool more = true; std::exchange(more, false);) {
     for (int first = 0; first < threads; first += 32) run_warp(first);
-    const bool polling = std::any_of(fibers, fibers + threads, [](const Fiber& f) { return f.state == State::kPolling; });
+    if (any_fiber(threads, State::kAtGrid)) return false;
+    const bool polling = any_fiber(threads, State::kPolling);
     if (!std::exchange(progressed, !polling) && polling) fail("threads wait for each other");
     for (int i = 0; i < threads; i++) {
       if (fibers[i].state != (polling ? State::kPolling : State::kAtBarrier)) continue;
@@ -152,27 +159,59 @@ static void run_block(int threads) {
       more = true;
     }
   }
+  return true;
 }
+
+// SM holds a block. Blocks take turns at the first, unless they wait for each other.
+struct SM {
+  Fiber own[kMaxThreads];
+  char *stacks = nullptr, *shared_end;
+  int started = 0;
+  Index block;
+
+  // Shared memory starts as NaN, and ends at a page that faults.
+  bool start(Index index, int threads, int shared_bytes) {
+    if (!stacks) {
+      stacks = map(size_t{kMaxThreads} * (kStackBytes + 64)), shared_end = map(2 * kSharedRoom) + kSharedRoom;
+      mprotect(shared_end, kSharedRoom, PROT_NONE);
+    }
+    for (fibers = own; started < threads; started++) start_fiber(stacks, started);
+    for (int i = 0; i < threads; i++) {
+      own[i].state = State::kReady;
+      own[i].copies.clear();
+      own[i].commits = 0;
+    }
+    block = index;
+    memset(shared_end - shared_bytes, 0xff, shared_bytes);
+    return resume(threads, shared_bytes);
+  }
+
+  bool resume(int threads, int shared_bytes) {
+    fibers = own, blockIdx = block, shared = shared_end - shared_bytes;
+    for (int i = 0; i < threads; i++) {
+      if (own[i].state == State::kAtGrid) own[i].state = State::kReady;
+    }
+    return run_block(threads);
+  }
+};
 
 static void launch(const char* name, const int (&info)[3], int grid_x, int grid_y, const void* args,
                    void (*run)(const void*)) {
   const int threads = info[0], shared_bytes = info[1] < 0 ? 99 << 10 : (info[1] + 15) / 16 * 16;
   kernel_name = name, kernel = run, kernel_args = args;
-  static int started = 0;
-  while (started < threads) start_fiber(started++);
-
-  // Shared memory starts as NaN, and ends at a page that faults.
-  static char* shared_end = [] {
-    char* end = map(2 * kSharedRoom) + kSharedRoom;
-    mprotect(end, kSharedRoom, PROT_NONE);
-    return end;
-  }();
-  shared = shared_end - shared_bytes;
+  static SM sms[kSMs];
+  std::vector<SM*> waiting;
   for (int block = 0; block < grid_x * grid_y; block++) {
-    blockIdx = {static_cast<unsigned>(block % grid_x), static_cast<unsigned>(block / grid_x)};
-    memset(shared, 0xff, shared_bytes);
-    progressed = true;
-    run_block(threads);
+    if (waiting.size() == kSMs) fail("blocks wait for one that has no SM");
+    SM& sm = sms[waiting.size()];
+    if (!sm.start({static_cast<unsigned>(block % grid_x), static_cast<unsigned>(block / grid_x)}, threads, shared_bytes)) waiting.push_back(&sm);
+  }
+  while (!waiting.empty()) {
+    grid_progressed = false;
+    for (SM* sm : std::exchange(waiting, {})) {
+      if (!sm->resume(threads, shared_bytes)) waiting.push_back(sm);
+    }
+    if (!grid_progressed) fail("blocks wait for each other");
   }
 }
 
