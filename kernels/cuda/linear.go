@@ -46,7 +46,7 @@ type Linear struct {
 	// Scales, unless zero, holds the [Queue.RowScales] of W, which then has one part.
 	Scales Ptr
 	// Feeds promises that the next call on the device is a Linear that reads Y, and that nothing else
-	// reads a gated Y. One kernel may then end this product and prepare the inputs of that one.
+	// reads a gated Y. One kernel may then end this product and prepare the inputs of that one, or run both.
 	Feeds bool
 	// By, for tests and benchmarks, overrides the choice of product.
 	By choose.Product

@@ -36,7 +36,7 @@ func (g *gpu) linear(norm *op.RMSNorm, o op.Linear) int {
 			return 2
 		}
 	}
-	l.Feeds = len(l.W) == 1 && g.feedsProduct(out)
+	l.Feeds = len(l.W) == 1 && (g.feedsProduct(out) || g.feedsSum(out))
 	if at, ok := g.buffers.RowScales[o.Weight]; ok && len(l.W) == 1 {
 		l.Scales = g.buffer(at)
 		g.queue.RowScales(l.Scales, l.W[0], l.K)

@@ -21,6 +21,16 @@ func (g *gpu) absorbedSum(v op.Value) (op.AddNormed, bool) {
 	return o, ok && o.Norm.Scale.Len == v.Width && g.feedsProduct(v)
 }
 
+// feedsSum reports whether v goes straight to a sum that is left to a product.
+func (g *gpu) feedsSum(v op.Value) bool {
+	o, ok := g.opAt(v.ID + 1).(op.AddNormed)
+	if ok && o.Delta == v {
+		_, ok = g.absorbedSum(o.Out)
+		return ok
+	}
+	return false
+}
+
 func (g *gpu) addNormed(o op.AddNormed) {
 	if _, absorbed := g.absorbedSum(o.Out); !absorbed {
 		g.addSum(g.sumOf(o), o.Out)
