@@ -46,7 +46,7 @@ type CUDABuffers struct {
 	State, LastTokens, Counts, Biases int64
 	// RoPE holds each rotation's frequencies, and its angles for the step's rows.
 	RoPE map[*op.RoPE]struct{ InvFreq, Angles int64 }
-	// Shares and Arrivals are for split decode attention.
+	// Shares and Arrivals are for split attention.
 	Shares, Arrivals int64
 	// Delta is the scratch memory of the delta rule.
 	Delta int64
@@ -139,7 +139,7 @@ func PlaceCUDABuffers(program *op.Program, p *Plan) (*CUDABuffers, error) {
 			continue
 		}
 		b.InputBytes += workBytes * (h.MaxPrefillWork(limits.MaxStepTokens, limits.MaxSeqs) + limits.MaxSeqs + choose.MaxCuts)
-		shares, arrivals = max(shares, h.ShareBytes(), choose.PrefillShareBytes), max(arrivals, h.ArrivalBytes(), choose.PrefillArrivalBytes)
+		shares, arrivals = choose.PrefillShareBytes, max(arrivals, h.ArrivalBytes())
 	}
 	b.LastTokens = take(slots * 4)
 	b.Biases = take(slots * step.MaxBiases * 8)

@@ -7,11 +7,16 @@ const PageSize = 16
 const MaxHeadDim = 512
 
 // MaxCuts is the most ranges that splitting adds to one step's decode work.
-// Sequences that were split have at most twice as many in all.
 const MaxCuts = 128
+
+// MaxShares is the most ranges that the sequences that were split have in all.
+const MaxShares = 2 * MaxCuts
 
 // minRangePages keeps short sequences whole: a merge costs more than it saves them.
 const minRangePages = 16
+
+// Decode has wide blocks for heads up to maxWideDim, and merges rangesAtOnce ranges in a pass.
+const maxWideDim, rangesAtOnce = 128, 32
 
 // Heads is the shape of an attention layer.
 type Heads struct {
@@ -63,8 +68,20 @@ func (h Heads) firstSeen(pos int) int {
 // Cuts returns the most ranges that DecodeWork adds on a card: enough to fill it once.
 func (h Heads) Cuts(card Card) int {
 	const blockBytes = 76 << 10 // a decode block's shared memory
-	resident := card.SMs * max(1, card.SharedBytes/blockBytes)
-	return min(MaxCuts, max(1, resident/h.DecodeBlocks()))
+	resident := max(1, card.SharedBytes/blockBytes)
+	if h.Dim <= maxWideDim {
+		resident = min(resident, 2)
+	}
+	cuts := min(MaxCuts, max(1, card.SMs*resident/h.DecodeBlocks()))
+	if cuts > rangesAtOnce {
+		cuts -= cuts % 8 // a few ranges more are not worth another pass
+	}
+	return cuts
+}
+
+// DecodesWide reports whether that many items of decode work, padding included, are few enough for wide blocks.
+func (h Heads) DecodesWide(card Card, items int) bool {
+	return h.Dim <= maxWideDim && items <= 2*h.Cuts(card)
 }
 
 // DecodeWork appends the work of the spans that have one token. It cuts long
@@ -102,8 +119,8 @@ func (h Heads) DecodeWork(work []Work, spans []Span, card Card) []Work {
 	return work
 }
 
-// ShareBytes is the memory in which the ranges of split sequences meet.
-func (h Heads) ShareBytes() int64 { return int64(2 * MaxCuts * h.Query * (h.Dim + 4) * 4) }
-
-// ArrivalBytes is the memory of the counters that find a sequence's last range.
-func (h Heads) ArrivalBytes() int64 { return int64(2 * MaxCuts * h.Query * 4) }
+// ArrivalBytes is the zeroed memory of attention: decode's ranges meet in it, and prefill's are counted.
+func (h Heads) ArrivalBytes() int64 {
+	const stripCols, stripBytes = 64, 272
+	return max(PrefillArrivalBytes, int64(MaxShares*h.Query*h.TileDim()/stripCols*stripBytes))
+}

@@ -94,7 +94,7 @@ func TestDecodeWorkCoversWhatEachTokenSeesOnce(t *testing.T) {
 			t.Fatalf("%d ranges for %d tokens pass a graph's grid", len(work), len(spans))
 		}
 		for _, w := range work {
-			if w.Begin != next[w.Slot] || w.End <= w.Begin || w.Splits > 1 && w.Shares+w.Splits > 2*choose.MaxCuts {
+			if w.Begin != next[w.Slot] || w.End <= w.Begin || w.Splits > 1 && w.Shares+w.Splits > choose.MaxShares {
 				t.Fatalf("%+v should begin at %d", w, next[w.Slot])
 			}
 			next[w.Slot] = w.End

@@ -17,19 +17,18 @@ const (
 
 // GemvPlan is a part of gemv.cuh's arguments, whose comments describe it.
 type GemvPlan struct {
-	Blocks, Warps, Stages, SumsAt, RingsAt int32
+	Blocks, Warps, SumsAt, RingsAt int32
 }
-
-type gemvRing struct{ warps, stages int }
-
-// The rings of codes of up to 4 bits, and of wider ones, with the fastest first.
-var (
-	narrowRings = []gemvRing{{16, 4}, {12, 4}, {8, 4}}
-	wideRings   = []gemvRing{{16, 3}, {16, 2}, {12, 2}, {8, 2}}
-)
 
 // GemvUnits counts the tiles of a product's outputs.
 func (s Shape) GemvUnits() int { return CeilDiv(s.N, pack.TileRows*s.tilesPerUnit()) }
+
+// GemvUnitsEach gives every block as many units as the fullest must have. The SMs that this spares
+// start on the next kernel, such as the few blocks of one stream's attention.
+func (s Shape) GemvUnitsEach(card Card) int {
+	waves := CeilDiv(s.GemvUnits()*s.tilesPerUnit(), card.SMs*gemvTiles)
+	return CeilDiv(s.GemvUnits(), waves*card.SMs)
+}
 
 func (s Shape) tilesPerUnit() int {
 	if s.Gated {
@@ -43,25 +42,22 @@ func GemvFor(card Card, chain ...Shape) (p GemvPlan, fits bool) {
 	rows, format := chain[0].Rows, chain[0].Format
 	blocks, tiles, width := 0, 0, 0
 	for _, s := range chain {
-		waves := CeilDiv(s.GemvUnits()*s.tilesPerUnit(), card.SMs*gemvTiles)
-		blocks, width = max(blocks, min(s.GemvUnits(), waves*card.SMs)), max(width, s.K)
-	}
-	for _, s := range chain {
-		tiles = max(tiles, CeilDiv(s.GemvUnits(), blocks)*s.tilesPerUnit())
+		each := s.GemvUnitsEach(card)
+		blocks, tiles, width = max(blocks, CeilDiv(s.GemvUnits(), each)), max(tiles, each*s.tilesPerUnit()), max(width, s.K)
 	}
 	if rows > gemvRows || width > pack.MaxPlaces {
 		return p, false
 	}
-	rings := wideRings
+	stages := 2
 	if format.Layout.Code.Bits() <= 4 {
-		rings = narrowRings
+		stages = 4
 	}
 	const header = 2*16*8 + gemvRows*4
 	sumsAt := header + rows*(2*pack.RecordCols*Shape{K: width}.records()+16)
-	for _, ring := range rings {
-		ringsAt := CeilDiv(sumsAt+(tiles+ring.warps)*rows*pack.TileRows*4, 128) * 128
-		if ringsAt+ring.warps*ring.stages*format.RecordBytes <= card.BlockSharedBytes() {
-			return GemvPlan{int32(blocks), int32(ring.warps), int32(ring.stages), int32(sumsAt), int32(ringsAt)}, true
+	for _, warps := range [...]int{16, 12, 8} {
+		ringsAt := CeilDiv(sumsAt+(tiles+warps)*rows*pack.TileRows*4, 128) * 128
+		if ringsAt+warps*stages*format.RecordBytes <= card.BlockSharedBytes() {
+			return GemvPlan{int32(blocks), int32(warps), int32(sumsAt), int32(ringsAt)}, true
 		}
 	}
 	return p, false

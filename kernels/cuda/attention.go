@@ -8,7 +8,7 @@ type Attention struct {
 	Heads    choose.Heads
 	Scale    float32
 	Out, QKV Ptr
-	// Shares and Arrivals have the sizes that Heads gives; Arrivals starts as zeros.
+	// Shares has choose.PrefillShareBytes. Arrivals has the size that Heads gives, and is zeros between launches.
 	Shares, Arrivals Ptr
 	// Sinks holds op.Attention.Sinks in fp32, or is zero.
 	Sinks Ptr

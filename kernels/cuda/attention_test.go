@@ -88,7 +88,7 @@ func (r *rig) attention(heads choose.Heads, cache cuda.Cache, qkv cuda.Ptr, rows
 	return cuda.Attention{
 		Cache: cache, Heads: heads, Scale: float32(1 / math.Sqrt(float64(heads.Dim))), QKV: qkv,
 		Out:    r.poisoned(rows * heads.Query * heads.Dim),
-		Shares: r.alloc(max(heads.ShareBytes(), choose.PrefillShareBytes)), Arrivals: r.alloc(max(heads.ArrivalBytes(), choose.PrefillArrivalBytes)),
+		Shares: r.alloc(choose.PrefillShareBytes), Arrivals: r.alloc(heads.ArrivalBytes()),
 	}
 }
 
@@ -123,7 +123,7 @@ func (r *rig) checkAttention(heads choose.Heads, skippedPages int, pairs ...int)
 		r.near(fmt.Sprintf("%+v, row %d", heads, row), got[row*queryWidth:][:queryWidth], want[row*queryWidth:][:queryWidth], 3*r.rounding())
 	}
 	if slices.Max(get[uint32](r, a.Arrivals, int(heads.ArrivalBytes()/4))) != 0 {
-		r.Errorf("%+v: decode left a counter set", heads)
+		r.Errorf("%+v: decode left a word set", heads)
 	}
 }
 

@@ -4,22 +4,20 @@
 //         to 8 heads that share it.
 // Work    A block owns a range of positions and those heads. Its warps take turns at
 //         the pages, each with its own ring, and meet only at the end. Where a sequence
-//         has several ranges, the block that finishes last merges them, always in the same order.
+//         has several ranges, the block that starts last merges them, as shares.cuh describes.
 //         A block that appends the token reads only older ones from the cache, so
 //         it fills its rings while the product before it still runs.
 // Oracle  ref.AttentionWithSinks.
 #include "rope.cuh"
+#include "shares.cuh"
 #include "softmax.cuh"
-#ifndef PARTS
-#define PARTS 2
-#endif
 
 // Range is a block's share of a sequence.
 struct Range {
   int slot, row, pos;
   int first, count;
   int begin, end;             // the positions to attend to; none pads the list
-  int split, splits, shares;  // which of how many ranges, and their first entry in DecodeArgs::shares
+  int split, splits, shares;  // which of how many ranges, and their first entry in DecodeArgs::strips
 };
 
 struct DecodeArgs {
@@ -29,30 +27,9 @@ struct DecodeArgs {
   const Half* qkv;
   const Range* ranges;
   const float* sinks;  // may be null
-  float* shares;       // [entry][head][head_dim + 4]: a range's output, then its log2 weight
-  uint32_t* arrivals;  // [entry][head]: zero between launches
-  int heads, group, stride;
+  Strip* strips;       // [head][column / Strip::kCols][entry]
+  int entries, heads, group, stride;
   float scale_log2;
-};
-
-// Merge is a running weighted mean of four columns, with weights given as log2.
-struct Merge {
-  float4 sum = {};
-  float best = -kInfinity, total = 0.f;
-
-  // raise comes before add, with the largest log2 of the weights to come. They are then given over 2^best.
-  DEVICE void raise(float log_weight) {
-    const float top = fmaxf(best, log_weight), old = fast_exp2(best - top);
-    sum = {sum.x * old, sum.y * old, sum.z * old, sum.w * old}, total *= old, best = top;
-  }
-  DEVICE void add(float4 mean, float weight) {
-    sum = {sum.x + mean.x * weight, sum.y + mean.y * weight, sum.z + mean.z * weight, sum.w + mean.w * weight}, total += weight;
-  }
-  DEVICE float4 mean(float sink = -kInfinity) const {
-    const float inverse = fast_divide(1.f, total + fast_exp2(sink - best));
-    return {sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse};
-  }
-  DEVICE float log_weight() const { return best + log2f(total); }
 };
 
 // A warp's ring holds kRing tiles, keys and values by turns.
@@ -60,6 +37,7 @@ template <int kDim, int kBytes, int kWarpCount, int kRing>
 struct DecodeShared {
   Tile<kDim, kBytes> rings[kWarpCount][kRing];
   Fresh<kDim> fresh[kHeads + 2];  // the queries, the key and the value
+  bool merges;
 };
 
 template <class T, int kDim, int kBytes, int kWarpCount, int kRing, int kResident>
@@ -68,6 +46,8 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
   using Shared = DecodeShared<kDim, kBytes, kWarpCount, kRing>;
   using Share = float[kHeads][kDim + 4];
   static constexpr int kThreadCount = 32 * kWarpCount, kTurn = kWarpCount * kPageSize;
+  // The next kernel's first fetches would hold up the queries, so it starts only this many turns before the end.
+  static constexpr int kLastTurns = 4;
   static_assert(kRing % 2 == 0 && sizeof(Share) <= kRing * sizeof(Tile<kDim, kBytes>), "a share takes its warp's ring");
 
   const Args& a;
@@ -77,6 +57,8 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
   bool appends;  // whether this block has the token's own key and value to make
 
   DEVICE Share& share(int warp) const { return as<Share>(shared.rings[warp]); }
+
+  DEVICE Strip* strips(int head, int col) const { return a.strips + (((first_head + head) * kDim + col) / Strip::kCols * a.entries + range.shares); }
 
   // take_token brings the token's heads to shared memory, and calls ready once it may read them.
   template <class Ready>
@@ -127,11 +109,17 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
       commit_copies();
     };
     Tile<kDim, kBytes>* const ring = shared.rings[warp];
+    uint32_t ticket = 0;
     take_token([&] {
       if (!a.rotation.appends) await_previous();
 #pragma unroll 1
       for (int i = 0; i < kRing; i++) fetch(ring[i], i / 2, i % 2);
+      if (kRing == 2 && range.splits == 1 && start + kTurn < range.end) {
+        const char* second = a.cache.keys(shuffle(pages, 1), kv_head);
+        for (int byte = 128 * lane_id(); byte < 2 * a.cache.values_offset; byte += 128 * 32) prefetch_l2(second + byte);
+      }
       await_previous();
+      if (threadIdx.x == kThreadCount - 1 && range.splits > 1) ticket = take_ticket(&strips(0, 0)->tickets, range.splits);
     });
     sync_block();
 
@@ -140,6 +128,7 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
 #pragma unroll 1
     for (int turn = kRing / 2, pos = start; pos < range.end; turn++, pos += kTurn) {
       const bool has_token = appends && pos + kPageSize >= range.end;
+      if (pos + kLastTurns * kTurn >= range.end) release_next();
       float weights[4];
 #pragma unroll
       for (int is_value = 0; is_value < 2; is_value++) {
@@ -156,29 +145,19 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
       }
       tiles = tiles + 2 == ring + kRing ? ring : tiles + 2;
     }
+    release_next();
     softmax.store(share(warp));
+    if (threadIdx.x == kThreadCount - 1) shared.merges = static_cast<int>(ticket) == range.splits - 1;
     if (const int is_value = kWarpCount - 1 - warp; appends && is_value < 2 && first_head == kv_head * a.group) {
       char* rows = a.cache.keys(last_page, kv_head) + is_value * a.cache.values_offset;
       append<32>(rows, range.pos % kPageSize, shared.fresh[kHeads + is_value], a.cache.head_dim, kBytes);
     }
   }
 
-  // each_quad deals out the heads' columns, four at a time.
-  template <class Visit>
-  DEVICE void each_quad(Visit visit) const {
-#pragma unroll 1
-    for (int i = threadIdx.x * 4; i < heads * kDim; i += kThreadCount * 4) {
-      if (i % kDim < a.cache.head_dim) visit(i / kDim, i % kDim);
-    }
-  }
-
   DEVICE void finish(const Merge& merge, int head, int col) const {
+    if (col >= a.cache.head_dim) return;
     const float sink = a.sinks ? a.sinks[first_head + head] * kLog2E : -kInfinity;
     store4<T>(a.out + (int64_t{range.row} * a.heads + first_head + head) * a.cache.head_dim + col, merge.mean(sink));
-  }
-
-  DEVICE float* range_share(int split, int head) const {
-    return a.shares + (int64_t{range.shares + split} * a.heads + first_head + head) * (a.cache.head_dim + 4);
   }
 
   DEVICE void merge_warps(int head, int col) const {
@@ -186,42 +165,14 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
 #pragma unroll
     for (int warp = 0; warp < kWarpCount; warp++) merge.best = fmaxf(merge.best, share(warp)[head][kDim]);
 #pragma unroll
-    for (int warp = 0; warp < kWarpCount; warp++) {
-      const float log_weight = share(warp)[head][kDim];  // a warp without a page has no mean
-      if (log_weight != -kInfinity) merge.add(as<float4>(&share(warp)[head][col]), fast_exp2(log_weight - merge.best));
-    }
+    for (int warp = 0; warp < kWarpCount; warp++) merge.add(as<float4>(&share(warp)[head][col]), fast_exp2(share(warp)[head][kDim] - merge.best));
     if (range.splits == 1) return finish(merge, head, col);
-    as<float4>(range_share(range.split, head) + col) = merge.mean();
-    if (col == 0) range_share(range.split, head)[a.cache.head_dim] = merge.log_weight();
+    strips(head, col)[range.split].write(col % Strip::kCols / 4, merge);
   }
 
-  // merge_ranges has a warp finish kMergeCols columns of a head. Nothing else runs by now, so it loads
-  // 32 ranges at once: a lane has the weight of one, and four columns of every kParts-th.
-  static constexpr int kParts = PARTS, kMergeCols = 128 / kParts;
-  DEVICE void merge_ranges(int head, int first_col) const {
-    const int part = lane_id() / (32 / kParts), wanted = first_col + lane_id() % (32 / kParts) * 4, col = min(wanted, a.cache.head_dim - 4);
-    Merge merge;
-#pragma unroll 1
-    for (int first = 0; first < range.splits; first += 32) {
-      const int own = first + lane_id();
-      const float log_weight = own < range.splits ? load_fresh(range_share(own, head) + a.cache.head_dim) : -kInfinity;
-      float4 means[32 / kParts];
-#pragma unroll
-      for (int i = 0; i < 32 / kParts; i++) {
-        const int split = first + i * kParts + part;
-        means[i] = split < range.splits ? load_fresh(&as<float4>(range_share(split, head) + col)) : float4{};
-      }
-      merge.raise(reduce_lanes<32>(log_weight, Max{}));
-      const float weight = fast_exp2(log_weight - merge.best);
-#pragma unroll
-      for (int i = 0; i < 32 / kParts; i++) merge.add(means[i], shuffle(weight, i * kParts + part));
-    }
-#pragma unroll
-    for (int mask = 32 / kParts; mask < 32; mask *= 2) {
-      merge.sum = plus(merge.sum, {shuffle_xor(merge.sum.x, mask), shuffle_xor(merge.sum.y, mask), shuffle_xor(merge.sum.z, mask), shuffle_xor(merge.sum.w, mask)});
-      merge.total += shuffle_xor(merge.total, mask);
-    }
-    if (part == 0 && wanted == col) finish(merge, head, col);
+  DEVICE void merge_ranges(int head, int col) const {
+    const Merge merge = merge_strips(strips(head, col), range.splits);
+    if (lane_id() < Strip::kQuads) finish(merge, head, col + 4 * lane_id());
   }
 
   DEVICE explicit Decode(const Args& args) : a(args), range(args.ranges[blockIdx.y]) {
@@ -231,22 +182,28 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
   }
 
   static DEVICE void run(const Args& a) {
-    release_next();
     const Decode block(a);
     const Range& range = block.range;
     if (range.end == 0) return;
     if (a.sinks && threadIdx.x == 0) prefetch_l2(a.sinks + block.first_head);
+    if (const int col = 8 * threadIdx.x; col < 2 * a.rotation.half) prefetch_l2(a.rotation.angles + int64_t{range.row} * 2 * a.rotation.half + col);
     block.attend();
     sync_block();
-    block.each_quad([&](int head, int col) { block.merge_warps(head, col); });
-    if (range.splits == 1) return;
-    if (!arrives_last(a.arrivals + range.shares * a.heads + block.first_head, range.splits, shared_memory<uint32_t>())) return;
 #pragma unroll 1
-    for (int i = warp_id() * kMergeCols; i < block.heads * kDim; i += kWarpCount * kMergeCols) block.merge_ranges(i / kDim, i % kDim);
+    for (int i = 4 * threadIdx.x; i < block.heads * kDim; i += 4 * kThreadCount) block.merge_warps(i / kDim, i % kDim);
+    if (range.splits == 1 || !block.shared.merges) return;
+    sync_warp();  // no lane waits for what another of its warp has yet to write
+#pragma unroll 1
+    for (int i = Strip::kCols * warp_id(); i < block.heads * kDim; i += Strip::kCols * kWarpCount) block.merge_ranges(i / kDim, i % kDim);
   }
 };
 
 // Warps, tiles in a ring, and blocks on one of Hopper's SMs; choose.Heads.Cuts knows the last.
+// Wide blocks win where there are few: a short sequence takes fewer turns, and a long one fewer ranges.
+EXPORT_KERNEL_16(decode_wide_64, Decode, 64, 2, 8, 4, 2)
+EXPORT_KERNEL_16(decode_wide_128, Decode, 128, 2, 8, 2, 2)
+EXPORT_KERNEL_16(decode8_wide_64, Decode, 64, 1, 8, 6, 2)
+EXPORT_KERNEL_16(decode8_wide_128, Decode, 128, 1, 8, 4, 2)
 EXPORT_KERNEL_16(decode_64, Decode, 64, 2, 4, 6, 4)
 EXPORT_KERNEL_16(decode_128, Decode, 128, 2, 4, 4, 4)
 EXPORT_KERNEL_16(decode_256, Decode, 256, 2, 4, 2, 3)

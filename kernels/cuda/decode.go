@@ -15,21 +15,24 @@ func (q *Queue) RoPEAndDecode(r RoPE, a Attention, work WorkList) { q.decode(a, 
 
 func (q *Queue) decode(a Attention, rotation rotationArgs, work WorkList) {
 	type args struct {
-		cache                                     cacheArgs
-		rotation                                  rotationArgs
-		out, qkv, ranges, sinks, shares, arrivals Ptr
-		heads, group, stride                      int32
-		scaleLog2                                 float32
+		cache                           cacheArgs
+		rotation                        rotationArgs
+		out, qkv, ranges, sinks, strips Ptr
+		entries, heads, group, stride   int32
+		scaleLog2                       float32
 	}
 	name := kernelName{module: "decode", name: "decode", size: a.Heads.TileDim(), dtype: q.dtype}
 	if !a.Cache.DType.Dense() {
 		name.name = "decode8"
 	}
+	if a.Heads.DecodesWide(q.card, work.Len) {
+		name.source = "wide"
+	}
 	const maxGridY = 1<<16 - 1
 	for done := 0; done < work.Len; done += maxGridY {
 		launch(q, name, a.Heads.DecodeBlocks(), min(maxGridY, work.Len-done), args{
-			q.cacheArgs(a.Cache), rotation, a.Out, a.QKV, work.At + Ptr(done*sizeOf[choose.Work]()), a.Sinks, a.Shares, a.Arrivals,
-			int32(a.Heads.Query), int32(a.Heads.Query / a.Heads.KV), int32(a.stride()), a.Scale * math.Log2E,
+			q.cacheArgs(a.Cache), rotation, a.Out, a.QKV, work.At + Ptr(done*sizeOf[choose.Work]()), a.Sinks, a.Arrivals,
+			choose.MaxShares, int32(a.Heads.Query), int32(a.Heads.Query / a.Heads.KV), int32(a.stride()), a.Scale * math.Log2E,
 		})
 	}
 }

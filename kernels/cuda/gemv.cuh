@@ -14,7 +14,7 @@
 
 #include "gemv_inputs.cuh"
 #include "linear.cuh"
-#include "ptx_gemv.cuh"
+#include "ptx_grid.cuh"
 #include "record.cuh"
 
 // Link is one product of a chain. A unit is a tile of its outputs.
@@ -22,7 +22,7 @@ struct Link {
   Weights w;
   GemvInputs inputs;
   Outputs out;
-  int units, longer;  // of a block; that many blocks have one more
+  int units, each;    // in all, and of a block, though the last blocks have fewer or none
   int up;             // the first tile of up, or 0 without a gate
   int records;        // in a tile
   uint32_t records_inverse;
@@ -32,7 +32,7 @@ struct GemvArgs {
   uint32_t* counter;  // zero between launches
   int count, rows;
   uint32_t warps_inverse;
-  int blocks, warps, stages;  // the warps are those that stream
+  int blocks, warps;          // the warps are those that stream
   int sums_at, rings_at;      // offsets in shared memory
   Link links[4];
 };
@@ -46,8 +46,7 @@ struct Share {
   int each, count, tile, record;
 
   DEVICE Share(const GemvArgs& a, const Link& link, int warp) {
-    const int block = blockIdx.x;
-    first = block * link.units + min(block, link.longer), tiles = (link.units + (block < link.longer)) << (link.up > 0);
+    first = blockIdx.x * link.each, tiles = max(0, min(link.each, link.units - first)) << (link.up > 0);
     each = quotient(tiles * link.records + a.warps - 1, a.warps_inverse), count = max(0, min(each, tiles * link.records - warp * each));
     tile = quotient(warp * each, link.records_inverse), record = warp * each - tile * link.records;
   }
@@ -83,15 +82,14 @@ struct Cursor {
 template <class T, class Source>
 struct Gemv : Block<kGemvThreads, kWholeSM> {
   using Args = GemvArgs;
-  // The narrowest codes are short of instructions, so their rings have one depth.
-  static constexpr int kFixedStages = Source::kBits <= 4 ? 4 : 0;
+  static constexpr int kStages = Source::kBits <= 4 ? 4 : 2;
   // The thread that stands for the block at barriers is among the last to have outputs.
   static constexpr int kWatcher = kThreads - 32;
 
   const Args& a;
   const Weights& format = a.links[0].w;
-  const int warp = shuffle(warp_id(), 0), stages = kFixedStages ? kFixedStages : a.stages;
-  char* const ring = shared_memory<char>() + a.rings_at + warp * stages * format.record_bytes;
+  const int warp = shuffle(warp_id(), 0);
+  char* const ring = shared_memory<char>() + a.rings_at + warp * kStages * format.record_bytes;
   char* stage = ring;
   Cursor ahead = {format};
 
@@ -104,7 +102,7 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
     if (ahead.live) Source::fetch(ahead.w, stage, ahead.source, ahead.record);
     commit_copies();
     ahead.record++, stage += format.record_bytes;
-    if (stage == ring + stages * format.record_bytes) stage = ring;
+    if (stage == ring + kStages * format.record_bytes) stage = ring;
   }
 
   // multiply takes that many records of one tile. Its inner loop ends only where a tile or a run does.
@@ -116,7 +114,7 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
       records -= count, ahead.run -= count;
 #pragma unroll 1
       for (const int end = ahead.record + count; ahead.record != end; x += kRecordCols) {
-        kFixedStages ? await_copies<3>() : await_all_but(stages - 1);
+        await_copies<kStages - 1>();
         sync_warp();
         multiply_record<T>(sums, format, stage, x, Source{});
         sync_warp();
@@ -198,7 +196,7 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
   static DEVICE void run(const Args& a) {
     Gemv block(a);
 #pragma unroll 1
-    for (int i = 0; i < block.stages; i++, block.ahead.run--) {
+    for (int i = 0; i < kStages; i++, block.ahead.run--) {
       if (block.ahead.run == 0) block.ahead.next_run(a, block.warp);
       block.refill();
     }
@@ -213,9 +211,7 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
 };
 
 // EXPORT_GEMV takes the name that pack.Format gives a source, and the source in terms of T.
-// Its registers leave room for a block of decode attention, which then starts early.
-#define EXPORT_GEMV(code, ...)                                   \
-  template <class T>                                             \
-  using Gemv_##code = Gemv<T, __VA_ARGS__>;                      \
-  EXPORT_WITHIN(96, gemv_##code##_bfloat16, Gemv_##code<BF16>)   \
-  EXPORT_WITHIN(96, gemv_##code##_float16, Gemv_##code<F16>)
+#define EXPORT_GEMV(code, ...)              \
+  template <class T>                        \
+  using Gemv_##code = Gemv<T, __VA_ARGS__>; \
+  EXPORT_KERNEL_16(gemv_##code, Gemv_##code)

@@ -8,13 +8,13 @@ import (
 
 // linkArgs and gemvArgs are the kernel's Link and GemvArgs.
 type linkArgs struct {
-	w                          weightArgs
-	in                         inputArgs
-	sum                        normedSumArgs
-	places                     Ptr
-	out                        outputArgs
-	units, longer, up, records int32
-	recordsInverse             uint32
+	w                        weightArgs
+	in                       inputArgs
+	sum                      normedSumArgs
+	places                   Ptr
+	out                      outputArgs
+	units, each, up, records int32
+	recordsInverse           uint32
 }
 
 type gemvArgs struct {
@@ -71,7 +71,7 @@ func (q *Queue) finishChain() {
 	a := gemvArgs{q.scratch.Arrivals, int32(len(shapes)), int32(shapes[0].Rows), inverse(int(plan.Warps)), plan, q.chain.links}
 	for i, s := range shapes {
 		link, units, records := &a.links[i], int32(s.GemvUnits()), choose.CeilDiv(s.K, pack.RecordCols)
-		link.units, link.longer, link.up = units/plan.Blocks, units%plan.Blocks, units*flag(s.Gated)
+		link.units, link.each, link.up = units, int32(s.GemvUnitsEach(q.card)), units*flag(s.Gated)
 		link.records, link.recordsInverse = int32(records), inverse(records)
 	}
 	how, format := Kernel.Launch, shapes[0].Format

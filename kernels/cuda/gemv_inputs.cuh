@@ -25,7 +25,7 @@ struct GemvShared {
 
 template <class T>
 struct GemvRows {
-  static constexpr int kPass = 8 * kGemvThreads, kHeld = 2;
+  static constexpr int kPass = 8 * kGemvThreads, kHeld = 2, kAtOnce = 4;
 
   const GemvInputs& from;
   const Inputs& in = from.in;
@@ -121,7 +121,6 @@ struct GemvRows {
 
   // copy goes through registers, since awaiting a copy would await the rings too.
   DEVICE void copy(int row) const {
-    constexpr int kAtOnce = 4;
 #pragma unroll 1
     for (int col = first; col < width; col += kAtOnce * kPass) {
       uint4 values[kAtOnce] = {}, places[kAtOnce];
@@ -139,6 +138,33 @@ struct GemvRows {
         if (col + i * kPass < width) scatter(row_at(row), places[i], values[i]);
       }
     }
+  }
+
+  // round_held is copy and refine in one pass, for a row that is only rounded and that the threads can hold.
+  DEVICE void round_held(int row) const {
+    uint4 held[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; i++) {
+      if (first + i * kPass < k) held[i] = as<uint4>(static_cast<const Half*>(in.x) + row * k + first + i * kPass);
+    }
+    // Sizes compare as integers, and those that are not finite are the largest.
+    uint32_t top = 0;
+#pragma unroll
+    for (const uint4& v : held) {
+      const uint32_t words[4] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+      for (uint32_t word : words) top = max(top, max(word & ~kSigns, (word & ~kSigns) << 16));
+    }
+    const float size = T::unpack(top).y;
+    const Ending end(in, 1.f, over_row(row, {0.f * size, size}));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; i++) {
+      if (first + i * kPass >= width) break;
+      float v[8];
+      load8<T>(v, reinterpret_cast<const Half*>(&held[i]));
+      as<uint4>(row_at(row) + first + i * kPass) = end(v);
+    }
+    if (threadIdx.x == 0) shared.scales[row] = end.scale;
   }
 
   // each_run visits this thread's columns of a row in shared memory, once they are rotated.
@@ -173,6 +199,11 @@ struct GemvRows {
     if (in.norm) {
 #pragma unroll 1
       for (int row = 0; row < rows; row++) normalise(row);
+      return sync_block();
+    }
+    if (in.rounding.largest && !in.rotate && !from.sum.out && width <= kAtOnce * kPass) {
+#pragma unroll 1
+      for (int row = 0; row < rows; row++) round_held(row);
       return sync_block();
     }
 #pragma unroll 1

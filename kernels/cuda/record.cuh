@@ -4,17 +4,22 @@
 
 #include "weights.cuh"
 
-template <class T, class Source>
-DEVICE void multiply_record(float (&sums)[2][4], const Weights& w, const char* record, const Half* x, Source) {
+template <class T, class Unpack>
+DEVICE void multiply_chunks(float (&sums)[2][4], const Half* x, Unpack unpack) {
 #pragma unroll
   for (int chunk = 0; chunk < 2; chunk++) {
     Pairs pairs;
     uint32_t inputs[8];
-    Source::unpack(pairs, w, record, chunk);
+    unpack(pairs, chunk);
     load_words<8>(inputs, x + chunk * 64);
 #pragma unroll
     for (int i = 0; i < 4; i++) multiply<T>(sums[chunk], pairs, i, inputs + 2 * i);
   }
+}
+
+template <class T, class Source>
+DEVICE void multiply_record(float (&sums)[2][4], const Weights& w, const char* record, const Half* x, Source) {
+  multiply_chunks<T>(sums, x, [&](Pairs& pairs, int chunk) { Source::unpack(pairs, w, record, chunk); });
 }
 
 // With one scale and zero to a record, the codes are never made weights: the tensor
@@ -40,4 +45,19 @@ DEVICE void multiply_record(float (&sums)[2][4], const Weights& w, const char* r
   }
 #pragma unroll
   for (int i = 0; i < 4; i++) sums[0][i] += (of_codes[i] + of_zeros[i]) * T::unpack(s.scale[i / 2]).x;
+}
+
+// A byte that is extended by its sign and multiplied into place lacks only a mask, which halves the integer unit's work.
+template <class T>
+DEVICE void multiply_record(float (&sums)[2][4], const Weights& w, const char* record, const Half* x, ByteRows<T, SmallFloat<T, 4, 3>>) {
+  constexpr uint32_t kStep = 1 << (T::kMantissa - 3), kMask = 0x7f * kBoth * kStep | kSigns;
+  multiply_chunks<T>(sums, x, [&](Pairs& pairs, int chunk) {
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      uint32_t words[4];
+      RowMajor<8>::load_run(words, record, chunk, row);
+#pragma unroll
+      for (int i = 0; i < 8; i++) pairs[row][i] = T::fma(permute(words[i / 2], 0, i % 2 ? 0xb3a2 : 0x9180) * kStep & kMask, w.unit_scale, kSigns);
+    }
+  });
 }

@@ -145,11 +145,11 @@ struct TokenSoftmax {
     return value;
   }
 
-  // store writes each head's weighted mean, and after it log2 of its weight.
+  // store writes each head's weighted mean, and after it log2 of its weight. Without a page the mean is 0.
   DEVICE void store(float (&to)[kHeads][kDim + 4]) const {
 #pragma unroll
     for (int head = 0; head < 2; head++) {
-      const float all = over_keys(total[head], Sum{}), inverse = fast_divide(1.f, all);
+      const float all = over_keys(total[head], Sum{}), inverse = all == 0.f ? 0.f : fast_divide(1.f, all);
       float* row = to[lane_id() % 4 * 2 + head];
 #pragma unroll
       for (int i = 0; i < kDim / 8; i++) row[8 * i + lane_id() / 4] = sums[i / 2][i % 2 * 2 + head] * (gain * inverse);
