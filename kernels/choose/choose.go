@@ -16,6 +16,8 @@ type Card struct {
 	Hopper bool
 	// Code says which build of the kernels runs, such as "sm_90".
 	Code string
+	// Apart is true where no launch may ask for all its blocks to be resident at once.
+	Apart bool
 }
 
 // BlockSharedBytes is the shared memory of a product's block. Blocks that start early, beside

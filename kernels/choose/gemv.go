@@ -70,7 +70,7 @@ func Chains(card Card, chain []Shape) bool {
 	differs := func(s Shape) bool {
 		return s.Rows != first.Rows || s.Format.Name != first.Format.Name || s.Format.Scaling != first.Format.Scaling
 	}
-	if card.Arch >= 90 && first.Format.Layout.Code.Bits() >= 8 || slices.ContainsFunc(chain, differs) {
+	if card.Apart || card.Arch >= 90 && first.Format.Layout.Code.Bits() >= 8 || slices.ContainsFunc(chain, differs) {
 		return false
 	}
 	plan, fits := GemvFor(card, chain...)

@@ -53,6 +53,9 @@ func NewQueue(device Device, dtype quant.DType, scratch Scratch) *Queue {
 // UseLibrary gives large products to a library.
 func (q *Queue) UseLibrary(library Library) { q.library = library }
 
+// LaunchApart gives each product a launch of its own, which can start on whatever SMs are free.
+func (q *Queue) LaunchApart() { q.card.Apart = true }
+
 // Err returns the first error of any launch.
 func (q *Queue) Err() error { return q.err }
 

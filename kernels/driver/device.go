@@ -82,11 +82,12 @@ func (d *device) describe() error {
 	if err != nil {
 		return err
 	}
-	values, err := d.handle.Attributes(cu.ComputeCapabilityMajor, cu.ComputeCapabilityMinor, cu.MultiprocessorCount, cu.MaxSharedMemoryPerMultiprocessor)
+	const cooperativeLaunch = 95 // CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH
+	values, err := d.handle.Attributes(cu.ComputeCapabilityMajor, cu.ComputeCapabilityMinor, cu.MultiprocessorCount, cu.MaxSharedMemoryPerMultiprocessor, cooperativeLaunch)
 	if err != nil {
 		return err
 	}
-	d.card = choose.Card{Name: name, Arch: 10*values[0] + values[1], SMs: values[2], SharedBytes: values[3]}
+	d.card = choose.Card{Name: name, Arch: 10*values[0] + values[1], SMs: values[2], SharedBytes: values[3], Apart: values[4] == 0}
 	if d.card.Arch < oldestArch {
 		return fmt.Errorf("%s has compute capability %d.%d, and llmd needs 8.0 or later", name, values[0], values[1])
 	}

@@ -67,6 +67,7 @@ func (g *gpu) load(image []*os.File, progress backend.Progress) error {
 	}
 	if g.peers != nil {
 		library += ", " + g.network.Name()
+		g.queue.LaunchApart() // under MPS, an exchange that waits for this rank could hold an SM that a chain waits for
 	}
 	if err := g.lower(); err != nil {
 		return err
