@@ -1,24 +1,14 @@
 // One record of weights times a lone row of x.
 #pragma once
 
-#include "weights.cuh"
+#include "record.cuh"
 
 // Lone sums records. Any source can have its weights widened, and give every column of the tensor core the same row.
 template <class T, class Source>
 struct Lone {
   float sums[2][4] = {};
 
-  DEVICE void add(const Weights& w, const char* record, const Half* x) {
-#pragma unroll
-    for (int chunk = 0; chunk < 2; chunk++) {
-      Pairs pairs;
-      uint32_t inputs[8];
-      Source::unpack(pairs, w, record, chunk);
-      load_words<8>(inputs, x + chunk * 64 + lane_id() % 4 * 16);
-#pragma unroll
-      for (int i = 0; i < 4; i++) multiply<T>(sums[chunk], pairs, i, inputs + 2 * i);
-    }
-  }
+  DEVICE void add(const Weights& w, const char* record, const Half* x) { multiply_record<T>(sums, w, record, x + lane_id() % 4 * 16, Source{}); }
 
   // total gives lane 4g + t rows g and g + 8.
   DEVICE float2 total() const { return {sums[0][0] + sums[1][0], sums[0][2] + sums[1][2]}; }
