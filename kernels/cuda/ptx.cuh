@@ -79,7 +79,7 @@ DEVICE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) {
   return result;
 }
 
-// permute picks four of the eight bytes of low and high, by the low four nibbles of picks, each under 8.
+// permute picks four of the eight bytes of low and high, by the low four nibbles of picks. With 8 added, a nibble picks that byte's sign.
 DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t picks) {
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(picks));

@@ -87,11 +87,6 @@ inline uint32_t transposed(uint32_t pair) {
   return (first >> g % 2 * 16 & 0xffff) | second >> g % 2 * 16 << 16;
 }
 
-inline uint32_t extend_bytes(uint32_t word, int odd) {
-  const uint32_t bytes = word >> 8 * odd & 0x00ff00ff;
-  return bytes | (bytes & 0x00800080) * 0x1fe;
-}
-
 inline uint32_t atomic_add(uint32_t* at, uint32_t value) { return std::exchange(*at, *at + value); }
 
 inline void add_to(float* at, float value) { *at += value; }
@@ -102,11 +97,15 @@ inline void add_to(float* at, float4 v) {
 inline uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) { return (a & mask) | b; }
 
 inline uint32_t permute(uint32_t low, uint32_t high, uint32_t picks) {
-  if (picks & 0x8888) emu::fail("a permutation asks for a byte's sign");
   uint32_t result = 0;
-  for (int i = 0; i < 4; i++) result |= ((uint64_t{high} << 32 | low) >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  for (int i = 0; i < 4; i++) {
+    const uint32_t pick = picks >> 4 * i, byte = (uint64_t{high} << 32 | low) >> (pick & 7) * 8 & 0xff;
+    result |= (pick & 8 ? byte / 128 * 0xff : byte) << 8 * i;
+  }
   return result;
 }
+
+inline uint32_t extend_bytes(uint32_t word, int odd) { return permute(word, 0, odd ? 0xb391 : 0xa280); }
 
 inline const void* aligned16(const void* at) {
   if (reinterpret_cast<uintptr_t>(at) % 16) emu::fail("a 16-byte access is misaligned");
