@@ -23,6 +23,7 @@ enum {
   BAND_STRETCH = 1024,
   STREAM_LEAD = 256, // columns: how far ahead rows that stream by are fetched
   SPLIT_STRETCH = 512,
+  FLATTEST = 8, // columns for each row
 };
 
 // The sums of a pair of tiles of rows and a pair of tiles of tokens: [token tile][row][token].
@@ -32,8 +33,10 @@ typedef struct {
 
 _Static_assert(BAND_ROWS / PAIR * (BAND_TOKENS / PAIR) * sizeof(pair_sums) <= MIN_SCRATCH, "sums fit the scratch");
 
+// A matrix as flat as a router has too few pairs of tiles to share among the threads.
 INLINE bool suits_tiles(const linear_op *l) {
-  return l->weight.type == BF16 && l->weight.cols % STEP == 0 && l->weight.rows >= PAIR;
+  const matrix *w = &l->weight;
+  return w->type == BF16 && w->cols % STEP == 0 && w->rows >= PAIR && w->rows * FLATTEST > w->cols;
 }
 
 // For one token, every thread splitting it anew costs less than a barrier.

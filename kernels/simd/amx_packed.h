@@ -112,18 +112,6 @@ INLINE void scale_sums(const block_sums *b, int tokens, int64_t stride) {
   }
 }
 
-#define BYTE_PRODUCTS(LOW, HIGH)               \
-  do {                                         \
-    TILE_LOAD(4, x, stride);                   \
-    TILE_LOAD(6, w, STEP_BYTES);               \
-    TILE_PRODUCT(LOW, 0, 4, 6);                \
-    TILE_LOAD(7, w + sizeof(vec), STEP_BYTES); \
-    TILE_PRODUCT(LOW, 1, 4, 7);                \
-    TILE_LOAD(5, x + depth, stride);           \
-    TILE_PRODUCT(HIGH, 2, 5, 6);               \
-    TILE_PRODUCT(HIGH, 3, 5, 7);               \
-  } while (0)
-
 // Multiplies the unpacked stretch, which starts at `col`, by every token. A block's
 // sums are scaled while the next one's are made, as a tile's store takes long.
 OUTLINE void multiply_stretch(byte_scratch *s, const packed_op *p, const char *inputs, int tokens, int col, int cols,
@@ -144,11 +132,14 @@ OUTLINE void multiply_stretch(byte_scratch *s, const packed_op *p, const char *i
       TILE_ZERO(2);
       TILE_ZERO(3);
       for (int left = min(block, cols - done); left > 0; left -= depth, x += 2 * depth, w += depth / 4 * STEP_BYTES) {
-        if (p->code == E2M1_CODE) {
-          BYTE_PRODUCTS(busd, bssd);
-        } else {
-          BYTE_PRODUCTS(buud, bsud);
-        }
+        TILE_LOAD(4, x, stride);
+        TILE_LOAD(6, w, STEP_BYTES);
+        TILE_PRODUCT(buud, 0, 4, 6);
+        TILE_LOAD(7, w + sizeof(vec), STEP_BYTES);
+        TILE_PRODUCT(buud, 1, 4, 7);
+        TILE_LOAD(5, x + depth, stride);
+        TILE_PRODUCT(bsud, 2, 5, 6);
+        TILE_PRODUCT(bsud, 3, 5, 7);
       }
       if (earlier) scale_sums(earlier, height, stride);
       earlier = b;

@@ -67,10 +67,8 @@ INLINE halves look_up(const lookup_table *table, halves index) {
          ((halves)_mm256_shuffle_epi8((__m256i)table->parts[1], (__m256i)index) << 8);
 }
 
-// One shuffle serves two nibbles, which halves the work of look_up.
-INLINE halves look_up_byte(const lookup_table *table, halves codes, int nibble) {
-  halves both = (halves)_mm256_shuffle_epi8((__m256i)table->parts[0], (__m256i)(codes >> 4 * (nibble % 2) & 0x0f0f));
-  return (halves)((shorts)(nibble < 2 ? both << 8 : both) >> 8);
+INLINE halves look_up_bytes(const lookup_table *table, halves index) {
+  return (halves)_mm256_shuffle_epi8((__m256i)table->parts[0], (__m256i)index);
 }
 
 INLINE quad sum_each(vec a, vec b, vec c, vec d) {

@@ -33,22 +33,31 @@ INLINE void widen_halves(vec out[2], halves f16) {
   out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)f16, 1));
 }
 
-// This alone needs VNNI. As assembly, it keeps the compiler from using that elsewhere.
+// These two alone need VNNI. As assembly, they keep the compiler from using that elsewhere.
 INLINE vec add_pair_products(vec sum, shorts a, shorts b) {
   __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 
-// The table is there twice, so the fifth bit of an index does no harm.
+// Each lane adds the products of four unsigned bytes with four signed ones.
+INLINE vec add_byte_products(vec sum, halves a, vec b) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+// The table is there twice, so the fifth bit of an index does no harm. Its low bytes follow.
 INLINE lookup_table make_table(const int16_t *values) {
-  return (lookup_table){{(halves)_mm512_broadcast_i64x4(_mm256_loadu_si256((const void *)values))}};
+  __m256i all = _mm256_loadu_si256((const void *)values);
+  return (lookup_table){{(halves)_mm512_broadcast_i64x4(all), (halves)_mm512_broadcast_i32x4(_mm256_cvtepi16_epi8(all))}};
 }
 
 INLINE halves look_up(const lookup_table *table, halves index) {
   return (halves)_mm512_permutexvar_epi16((__m512i)index, (__m512i)table->parts[0]);
 }
 
-INLINE halves look_up_byte(const lookup_table *table, halves codes, int nibble) { return look_up(table, codes >> 4 * nibble); }
+INLINE halves look_up_bytes(const lookup_table *table, halves index) {
+  return (halves)_mm512_shuffle_epi8((__m512i)table->parts[1], (__m512i)index);
+}
 
 INLINE quad sum_each(vec a, vec b, vec c, vec d) {
   __m512 ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);

@@ -2,14 +2,17 @@
 // rotated, and padded with zeros to whole units.
 //
 // For paired codes they are then int16s, followed by the terms of each block. An
-// input is off by at most 2^-16 of its block's largest, where bfloat16 would be off
+// input is off by about 2^-16 of its block's largest, where bfloat16 would be off
 // by 2^-9 of itself. Sums of their products are exact, in any order.
 #pragma once
 
 #include "rowwise.h"
 #include "unpack.h"
 
-enum { MAX_BLOCK = 128 };
+enum {
+  MAX_BLOCK = 128,
+  MAX_INPUT = 0x7f7f, // the most that two signed bytes make up
+};
 
 // A block's inputs are scale times its integers, which add up to sum.
 typedef struct {
@@ -63,7 +66,7 @@ INLINE block_terms to_integers(char *out, const float *x, int n, float reach) {
     most = larger(most, size);
     mass += size;
   }
-  float fits = largest_lane(most) * (1.0f / INT16_MAX) + FLT_MIN, sums = sum_lanes(mass) * (reach / 2e9f);
+  float fits = largest_lane(most) * (1.0f / MAX_INPUT) + FLT_MIN, sums = sum_lanes(mass) * (reach / 2e9f);
   float scale = fits > sums ? fits : sums, inverse = 1 / scale;
   for (int i = 0; i < n; i += LANES) {
     vec shifted = fmadd(load(x + i), splat(inverse), splat(ROUNDER));

@@ -6,6 +6,7 @@ import "C"
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/llmd/llmd/kernels/tiles"
 	"github.com/llmd/llmd/quant"
@@ -192,8 +193,11 @@ func packedFormat(l quant.Layout, cols int) C.packed_op {
 	if code.kind == C.E2M1_CODE || code.kind == C.TABLE_CODE {
 		values, step := tableOf(l)
 		args.factor *= C.float(step)
+		if code.kind == C.E2M1_CODE { // which makes every operand an unsigned byte
+			args.usual_zero = C.float(float64(slices.Max(values[:])) / step)
+		}
 		for i, value := range values {
-			entry := math.Round(float64(value) / step)
+			entry := math.Round(float64(value)/step) + float64(args.usual_zero)
 			args.table[i], args.reach = C.int16_t(entry), max(args.reach, C.float(math.Abs(entry)))
 		}
 	}

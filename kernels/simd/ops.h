@@ -21,7 +21,7 @@ enum {
 // After the dense types come those of a cache, and those of scales and zero points.
 typedef enum { BF16, F16, F32, E4M3, E5M2, INT8, UINT8, E8M0, ABSENT } dtype;
 
-// The codes of packed matrices. Those up to TABLE_CODE are paired, and the operands of those before it fit in a byte.
+// The codes of packed matrices. Those up to TABLE_CODE are paired, and the operands of those before it are unsigned bytes.
 typedef enum {
   INT2_CODE, INT3_CODE, INT4_CODE, INT5_CODE, INT6_CODE, INT8_CODE, E2M1_CODE, TABLE_CODE, E3M2_CODE, E4M3_CODE, E4M7_CODE
 } code_type;
@@ -151,7 +151,7 @@ typedef struct {
   dtype scale, zero;
   int group, block;            // in columns
   int zeros_at, scaling_bytes; // within a group of a tile
-  float usual_zero;            // where zero is ABSENT
+  float usual_zero;            // where zero is ABSENT; fp4's table is raised by it
   float reach;                 // the largest magnitude of a paired operand
   float factor;                // turns the kernels' operands and scales into the layout's values
   int16_t table[16];

@@ -12,10 +12,12 @@
 
 #include "inputs.h"
 #include "linear.h"
+#include "nibbles.h"
 
 enum {
   STREAM_VECTORS = HEIGHT / LANES < 4 ? HEIGHT / LANES : 4,
   WAYS = 4 / STREAM_VECTORS, // an exact sum is split, so that four chains hide the latency
+  STREAM_TILES = 2,
   PANEL_TILES = PANEL_ROWS / HEIGHT,
   LONG_STRETCH = 512,  // columns: a panel stays in L2, and a tile of tokens in L1
   SHORT_STRETCH = 128, // for few tokens: the panel stays in L1, and memory is never left idle
@@ -31,9 +33,8 @@ typedef struct {
 _Static_assert(sizeof(packed_scratch) <= MIN_SCRATCH, "inputs, a panel and its totals fit the scratch");
 
 INLINE vec multiply_add(bool paired, vec sum, vec operands, const char *input) {
-  float word; // or two int16s
-  memcpy(&word, input, sizeof word);
-  return paired ? add_pair_products(sum, (shorts)operands, (shorts)splat(word)) : fmadd(operands, splat(word), sum);
+  vec x = load_word_everywhere(input); // a float, or two int16s
+  return paired ? add_pair_products(sum, (shorts)operands, (shorts)x) : fmadd(operands, x, sum);
 }
 
 INLINE void add_block(bool paired, float *total, vec sum, vec scale, vec zero, block_terms terms) {
@@ -44,22 +45,28 @@ INLINE void add_block(bool paired, float *total, vec sum, vec scale, vec zero, b
   store(total, fmadd(sum, scale, load(total)));
 }
 
-INLINE void stream_tile_as(code_type code, float *totals, const packed_op *p, const char *tile, const char *inputs) {
+// Adds one token's products with the cursor's next columns, which are whole blocks, to a tile's totals.
+INLINE void stream_stretch(code_type code, float *totals, const packed_op *p, cursor *from, const char *inputs,
+                           const block_terms *first_terms, int cols, const lookup_table *table) {
   bool paired = is_paired(code);
-  lookup_table table = make_table(p->table);
+  cursor c;
   for (int row = 0; row < HEIGHT; row += STREAM_VECTORS * LANES) {
-    cursor c = start_of(tile);
     const char *x = inputs;
-    const block_terms *terms = terms_in(inputs, p);
-    for (int col = 0; col < p->cols; col += p->block, terms++) {
+    const block_terms *terms = first_terms;
+    c = *from;
+    for (int col = 0; col < cols; col += p->block, terms++) {
       enter_block(&c, p);
-      vec sums[WAYS][STREAM_VECTORS] = {0}, scales[STREAM_VECTORS], zeros[STREAM_VECTORS];
-      for (int left = min(p->block, p->cols - col); left > 0; left -= UNIT) {
-        UNROLL for (int step = 0; step < steps_in(paired, UNIT); step++, x += 4) {
-          vec *sum = sums[paired ? step % WAYS : 0], operands[2];
-          UNROLL for (int v = 0; v < STREAM_VECTORS; v++) {
-            if (v % 2 == 0) load_operands(code, operands, c.unit, row + v * LANES, step, &table);
-            sum[v] = multiply_add(paired, sum[v], operands[v % 2], x);
+      vec sums[2][STREAM_VECTORS] = {0}, scales[STREAM_VECTORS], zeros[STREAM_VECTORS];
+      for (int left = min(p->block, cols - col); left > 0; left -= UNIT, x += 4 * steps_in(paired, UNIT)) {
+        if (takes_nibbles(code)) {
+          multiply_nibbles(code, sums[0], sums[1], c.unit, x, table);
+        } else {
+          UNROLL for (int step = 0; step < steps_in(paired, UNIT); step++) {
+            vec *sum = sums[paired ? step % WAYS : 0], operands[2];
+            UNROLL for (int v = 0; v < STREAM_VECTORS; v++) {
+              if (v % 2 == 0) load_operands(code, operands, c.unit, row + v * LANES, step, table);
+              sum[v] = multiply_add(paired, sum[v], operands[v % 2], x + 4 * step);
+            }
           }
         }
         leave_unit(code, &c);
@@ -67,15 +74,34 @@ INLINE void stream_tile_as(code_type code, float *totals, const packed_op *p, co
       block_terms scaled = paired ? *terms : (block_terms){0};
       load_scaling(STREAM_VECTORS, scales, zeros, &c, p, row);
       UNROLL for (int v = 0; v < STREAM_VECTORS; v++) {
-        if (WAYS > 1) sums[0][v] = (vec)((bits)sums[0][v] + (bits)sums[WAYS - 1][v]);
-        add_block(paired, totals + row + v * LANES, sums[0][v], scales[v], zeros[v], scaled);
+        vec sum = (vec)((bits)sums[0][v] + ((bits)sums[1][v] << 8 * takes_nibbles(code)));
+        add_block(paired, totals + row + v * LANES, sum, scales[v], zeros[v], scaled);
       }
     }
   }
+  *from = c;
 }
 
-OUTLINE void stream_tile(float *totals, const packed_op *p, const char *tile, const char *inputs) {
-  FOR_CODE(p->code, stream_tile_as, totals, p, tile, inputs);
+// Tiles of nibbles take turns, as a core reads two streams faster than one. Others would lose more by the turns.
+INLINE void stream_tiles_as(code_type code, float (*totals)[HEIGHT], const packed_op *p, cursor *cursors, int tiles,
+                            const char *inputs) {
+  lookup_table table = make_table(p->table);
+  const block_terms *terms = terms_in(inputs, p);
+  if (!takes_nibbles(code)) {
+    for (int i = 0; i < tiles; i++) stream_stretch(code, totals[i], p, &cursors[i], inputs, terms, p->cols, &table);
+    return;
+  }
+  int blocks = SHORT_STRETCH / p->block, stretch = blocks * p->block;
+  for (int col = 0; col < p->cols; col += stretch, terms += blocks) {
+    _Alignas(64) char split[2 * SHORT_STRETCH];
+    int cols = min(stretch, p->cols - col);
+    split_inputs(split, inputs + 2 * col, cols);
+    for (int i = 0; i < tiles; i++) stream_stretch(code, totals[i], p, &cursors[i], split, terms, cols, &table);
+  }
+}
+
+OUTLINE void stream_tiles(float (*totals)[HEIGHT], const packed_op *p, cursor *cursors, int tiles, const char *inputs) {
+  FOR_CODE(p->code, stream_tiles_as, totals, p, cursors, tiles, inputs);
 }
 
 // Two vectors of rows of an unpacked tile, and the tokens that they meet.
@@ -178,19 +204,33 @@ static void multiply_packed(packed_scratch *s, const packed_op *p, const char *i
   for (int first = at.row; first < at.row + at.rows; first += height) {
     int tiles = min(height, at.row + at.rows - first);
     for (int i = 0; i < tiles; i++) memset(s->totals[i], 0, at.tokens * sizeof s->totals[i][0]);
-    if (at.tokens == 1) {
-      stream_tile(s->totals[0][0], p, tile_at(p, first).data, inputs);
-    } else {
-      multiply_tiles(s, p, inputs, at.tokens, first, tiles);
-    }
+    multiply_tiles(s, p, inputs, at.tokens, first, tiles);
     for (int i = 0; i < tiles; i++) write_totals(p, tile_at(p, first + i), at, s->totals[i][0]);
+  }
+}
+
+// Multiplies a patch of one token. With SwiGLU, each tile of the gate goes with that of the up projection.
+static void stream_packed(const packed_op *p, const char *inputs, patch at) {
+  int parts = p->gated ? 2 : 1, count = at.rows * parts;
+  for (int first = 0; first < count; first += STREAM_TILES) {
+    int n = min(STREAM_TILES, count - first);
+    _Alignas(64) float totals[STREAM_TILES][HEIGHT] = {0};
+    packed_part tiles[STREAM_TILES];
+    cursor cursors[STREAM_TILES];
+    for (int i = 0; i < n; i++) {
+      tiles[i] = tile_at(p, at.row + (first + i) / parts + (first + i) % parts * p->tiles / 2);
+      cursors[i] = start_of(tiles[i].data);
+    }
+    stream_tiles(totals, p, cursors, n, inputs);
+    for (int i = 0; i < n; i++) write_totals(p, tiles[i], at, totals[i]);
   }
 }
 
 // With SwiGLU, a task takes the same tiles of the gate and of the up projection.
 INLINE grid packed_grid(const op *o) {
   const packed_op *p = &o->as.packed;
-  return (grid){o->rows, PACKED_TOKENS, p->gated ? p->tiles / 2 : p->tiles, 1, PANEL_TILES, PANEL_TOKENS};
+  bool in_pairs = o->rows == 1 && takes_nibbles(p->code) && !p->gated && p->tiles >= 2 * STREAM_TILES * o->threads;
+  return (grid){o->rows, PACKED_TOKENS, p->gated ? p->tiles / 2 : p->tiles, in_pairs ? STREAM_TILES : 1, PANEL_TILES, PANEL_TOKENS};
 }
 
 static int count_packed(const op *o, int threads) {
@@ -206,9 +246,13 @@ INLINE void run_patch(const op *o, patch at, worker *self, __typeof__(multiply_p
       prepare_inputs(s->inputs + row * p->input_bytes, p, row);
     inputs = s->inputs;
   }
-  multiply(s, p, inputs, at);
+  if (o->rows == 1) {
+    stream_packed(p, inputs, at);
+  } else {
+    multiply(s, p, inputs, at);
+    if (p->gated) multiply(s, p, inputs, (patch){at.token, at.tokens, p->tiles / 2 + at.row, at.rows});
+  }
   if (!p->gated) return;
-  multiply(s, p, inputs, (patch){at.token, at.tokens, p->tiles / 2 + at.row, at.rows});
   int width = p->width / 2, row = at.row * HEIGHT;
   gate_patch(p->gated, p->out, width, (patch){at.token, at.tokens, row, min(at.rows * HEIGHT, width - row)}, p->gate);
 }

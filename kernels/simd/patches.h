@@ -30,7 +30,8 @@ INLINE int count_patches(grid g, int64_t weight_bytes, int threads) {
   }
   // Equal shares, each cut finely enough that a thread that lags can be helped.
   int each = max(1, (int)sqrt((double)weight_bytes / threads / MIN_TASK_BYTES * 2));
-  return min(threads * each, ceil_div(g.rows, g.tile_rows));
+  int tiles = ceil_div(g.rows, g.tile_rows);
+  return tiles < 2 * threads * each ? tiles : threads * each; // no task is twice as long as another
 }
 
 INLINE patch patch_of(grid g, int task, int tasks) {

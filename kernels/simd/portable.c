@@ -63,7 +63,7 @@ INLINE halves look_up(const lookup_table *table, halves index) {
   return index;
 }
 
-INLINE halves look_up_byte(const lookup_table *table, halves codes, int nibble) { return look_up(table, codes >> 4 * nibble); }
+INLINE halves look_up_bytes(const lookup_table *table, halves index) { return look_up(table, index) | look_up(table, index >> 8) << 8; }
 
 #ifdef __SSE2__
 #include <emmintrin.h>

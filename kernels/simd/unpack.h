@@ -53,11 +53,20 @@ INLINE halves load_codes(code_type code, const char *unit, int row, int step, bo
   return at_top ? first >> -spare | second << (16 + spare) : first >> shift | second << (16 - shift);
 }
 
+// Returns the operands of the low or the high nibbles of a word of 4-bit codes, a byte each.
+INLINE halves load_nibbles(code_type code, const char *unit, int row, int word, bool high, const lookup_table *table) {
+  halves codes = load_word(code, unit, row, word) >> 4 * high & 0x0f0f;
+  return code == E2M1_CODE ? look_up_bytes(table, codes) : codes;
+}
+
 // Loads a step of a unit for two vectors of rows. A float is short by the difference
 // between its exponent's bias and float16's, which packed_op.factor makes up.
 INLINE void load_operands(code_type code, vec out[2], const char *unit, int row, int step, const lookup_table *table) {
   if (code == E2M1_CODE) {
-    UNROLL for (int v = 0; v < 2; v++) out[v] = (vec)look_up_byte(table, load_word(code, unit, row + v * LANES, step / 4), step % 4);
+    UNROLL for (int v = 0; v < 2; v++) { // two steps share a look-up
+      halves both = load_nibbles(code, unit, row + v * LANES, step / 4, step % 2, table);
+      out[v] = (vec)(step % 4 < 2 ? both & 0xff : both >> 8);
+    }
     return;
   } else if (is_paired(code)) {
     UNROLL for (int v = 0; v < 2; v++) {

@@ -60,8 +60,7 @@ INLINE void widen_halves(vec out[2], halves f16);
 INLINE vec add_pair_products(vec sum, shorts a, shorts b);
 INLINE lookup_table make_table(const int16_t *values);
 INLINE halves look_up(const lookup_table *table, halves index); // by the low 4 bits
-// Looks up that nibble of each half, in a table whose values fit in an int8.
-INLINE halves look_up_byte(const lookup_table *table, halves codes, int nibble);
+INLINE halves look_up_bytes(const lookup_table *table, halves index); // the low byte of an entry, for each byte
 // Sums the lanes of each argument, all in the same order.
 INLINE quad sum_each(vec a, vec b, vec c, vec d);
 
@@ -98,6 +97,13 @@ INLINE vec load(const void *p) {
   vec v;
   memcpy(&v, p, sizeof v);
   return v;
+}
+
+// Returns 32 bits in every lane.
+INLINE vec load_word_everywhere(const char *p) {
+  float word;
+  memcpy(&word, p, sizeof word);
+  return splat(word);
 }
 
 INLINE void store(float *p, vec v) { memcpy(p, &v, sizeof v); }

@@ -57,9 +57,9 @@ func packedTolerance(l quant.Layout) float64 {
 
 // The shapes sit around every edge: units (16 columns), blocks (128), stretches (128
 // and 512), tiles (32 rows, 4 to 12 tokens), inputs that each thread prepares (2
-// tokens), and panels (64 rows, 32 and 256 tokens). Rows are those of one part in two.
+// tokens), pairs of tiles (4 for each thread) and panels (64 rows, 32 and 256 tokens). Rows are those of one part in two.
 var packedShapes = []struct{ tokens, rows, cols int }{
-	{1, 1, 1}, {1, 33, 1100}, {2, 31, 17}, {3, 32, 128}, {11, 5, 271}, {17, 70, 48}, {34, 33, 530}, {270, 3, 40}, {35, 130, 288},
+	{1, 1, 1}, {1, 33, 1100}, {1, 530, 144}, {2, 31, 17}, {3, 32, 128}, {11, 5, 271}, {17, 70, 48}, {34, 33, 530}, {270, 3, 40}, {35, 130, 288},
 }
 
 func TestPackedLinear(t *testing.T) {
