@@ -259,6 +259,17 @@ func TestATokenReadsTheEmbeddingsOnlyIfTheyAreTied(t *testing.T) {
 	}
 }
 
+func TestATokenDoesNotReadThePaddingOfEightBitRows(t *testing.T) {
+	p, err := New(shaped(t, eightB+`,"quantization_config":{"quant_method":"fp8","activation_scheme":"dynamic"}`), idle(CUDA, 80*gib), Options{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	const codes, head = 32 * 4096 * (6144 + 4096 + 3*14336), 128256 * 4096 * 2
+	if scales := p.WeightBytesPerToken - codes - head; scales < 0 || scales > 8<<20 {
+		t.Errorf("a token reads %d bytes besides the codes and the head", scales)
+	}
+}
+
 func TestVLLMsLargestSharesWorkOnAnIdleCardAndOnTheCPU(t *testing.T) {
 	m, card := shaped(t, eightB), Device{Kind: CUDA, TotalBytes: 81920 << 20, FreeBytes: 81050 << 20}
 	for says, d := range map[string]Device{"a little more than is free": card, "does not apply": idle(CPU, 512*gib)} {

@@ -23,6 +23,8 @@ type Image struct {
 	lookedUp int64
 	// unchosen is the size of the experts that one token does not go through.
 	unchosen int64
+	// padding is what lies between the rows of 8-bit products, which nothing reads.
+	padding int64
 }
 
 // PlacedPart says where some rows of a matrix are.
@@ -64,6 +66,11 @@ func PlaceWeights(program *op.Program, dtype quant.DType, packing Packing) *Imag
 		case op.Linear:
 			image.placeMatrix(o.Weight, dtype)
 			delete(tables, o.Weight)
+			for _, p := range image.Parts(o.Weight) {
+				if p.Layout.Inputs.Round != "" {
+					image.padding += max(0, packing.Bytes(p.Layout, p.Rows, o.Weight.Cols)-p.Layout.Bytes(p.Rows, o.Weight.Cols))
+				}
+			}
 		case op.RMSNorm:
 			image.placeVector(o.Norm.Scale)
 		case op.DeltaRule:

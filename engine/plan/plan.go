@@ -79,7 +79,7 @@ type Plan struct {
 	// WeightBytes, BufferBytes and CacheBytes are allocated at load. ReserveBytes
 	// is set aside for the driver, graphs and libraries, or for the Go runtime.
 	WeightBytes, BufferBytes, CacheBytes, ReserveBytes int64
-	// WeightBytesPerToken is what decoding one token reads: all but an untied embedding table and the experts that it passes by.
+	// WeightBytesPerToken is what decoding one token reads: all but an untied embedding table, padding and the experts that it passes by.
 	WeightBytesPerToken int64
 	// CPUMoE is the number of layers whose experts run on the CPU. RAM is not among the bytes above.
 	CPUMoE int `json:",omitempty"`

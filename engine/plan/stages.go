@@ -41,7 +41,7 @@ func (pl *planner) cut(layers []int) {
 			d.Threads = max(1, d.Threads/pl.ranksOn(d))
 		}
 		pl.programs = append(pl.programs, program)
-		pl.base.Ranks = append(pl.base.Ranks, Part{Device: d, WeightBytes: image.Bytes, WeightBytesPerToken: image.Bytes - image.lookedUp - image.unchosen})
+		pl.base.Ranks = append(pl.base.Ranks, Part{Device: d, WeightBytes: image.Bytes, WeightBytesPerToken: image.Bytes - image.lookedUp - image.unchosen - image.padding})
 	}
 	pl.base.Tables = dealTables(pl.programs, pl.base.CacheDType)
 	if pl.base.CPUMoE > 0 {
