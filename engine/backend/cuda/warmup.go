@@ -18,6 +18,7 @@ func (g *gpu) warmUp(checked bool, progress backend.Progress) error {
 			distinct = append(distinct, s)
 		}
 	}
+	runDistinct := func() error { return g.runAlone(distinct) }
 	var sizes []int
 	most := g.plan.MaxStepTokens
 	if checked {
@@ -28,7 +29,7 @@ func (g *gpu) warmUp(checked bool, progress backend.Progress) error {
 	}
 
 	for i, rows := range sizes {
-		err := g.rehearse(min(2, rows), rows, func() error { return g.runAlone(distinct) })
+		err := g.rehearse(min(2, rows), rows, runDistinct)
 		if err == nil && rows <= g.plan.MaxSeqs && !g.plan.Eager {
 			err = g.rehearse(1, rows, func() error { return g.capture(rows, !checked && g.peers == nil) })
 		}
@@ -37,8 +38,9 @@ func (g *gpu) warmUp(checked bool, progress backend.Progress) error {
 		}
 		progress(backend.WarmingUp, int64(i+1), int64(len(sizes)))
 	}
-	if g.peers == nil {
-		return nil
+	// Many sequences decode with a kernel of their own, and no graph may have run it.
+	if err := g.rehearse(1, g.plan.MaxSeqs, runDistinct); err != nil || g.peers == nil {
+		return err
 	}
 	if err := g.peers.meet(); err != nil {
 		return err
