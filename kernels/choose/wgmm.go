@@ -30,7 +30,7 @@ func ArrangedBytes(rows, k int) int64 {
 }
 
 // Ring is the end of wgmm.cuh's arguments, whose comments describe it.
-type Ring struct{ Blocks, Span, Stages, StageBytes int32 }
+type Ring struct{ Blocks, Stages, StageBytes int32 }
 
 // WgmmFor returns the division that ends soonest.
 func WgmmFor(card Card, s Shape) (best Division, ring Ring) {
@@ -47,7 +47,7 @@ func WgmmFor(card Card, s Shape) (best Division, ring Ring) {
 		}
 	}
 	stageBytes := CeilDiv(2*pack.RecordCols*int(best.BlockRows)+WgmmColumns/pack.TileRows*s.Format.RecordBytes, 1024) * 1024
-	return best, Ring{int32(min(card.SMs, best.Units())), 1, int32(min(wgmmStages, wgmmRingBytes/stageBytes)), int32(stageBytes)}
+	return best, Ring{int32(min(card.SMs, best.Units())), int32(min(wgmmStages, wgmmRingBytes/stageBytes)), int32(stageBytes)}
 }
 
 func wgmmNanoseconds(card Card, s Shape, d Division) int {

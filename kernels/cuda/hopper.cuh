@@ -30,9 +30,8 @@ DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// A named barrier, 1 to 15, opens when that many threads have synced on it or arrived at it.
+// A named barrier, 1 to 15, opens when that many threads have synced on it.
 DEVICE void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
-DEVICE void arrive_named(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 
 // fence_async orders ordinary accesses to shared memory before those of wgmma and of bulk copies.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -78,19 +77,6 @@ struct Barrier {
 DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
                "l"(from), "r"(bytes), "r"(shared_address(&barrier))
-               : "memory");
-}
-
-// store_tiles undoes load_tiles, and store_tiles_transposed load_tiles_transposed.
-DEVICE void store_tiles(void* row, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(from[0]),
-               "r"(from[1]), "r"(from[2]), "r"(from[3])
-               : "memory");
-}
-
-DEVICE void store_tiles_transposed(void* row, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(from[0]),
-               "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
 }
 

@@ -16,7 +16,7 @@ struct WgmmArgs {
   Outputs out;
   Division division;
   int blocks;
-  int span, stages, stage_bytes;  // a stage has span records of x, then of each tile
+  int stages, stage_bytes;  // a stage has a record of x, then one of each tile
 };
 
 template <class T, class Source>
@@ -57,10 +57,9 @@ struct Wgmm : HopperBlock<5, 222 << 10> {
       const char* from = of_x ? reinterpret_cast<const char*>(a.x) + (int64_t{item} * d.rows + top(unit)) * 128
                               : unit.weights(a.w, d).at + int64_t{Columns<kCols>::tile(a.w, a.out, unit.column_block, item % kTiles)} * a.w.pitch;
       const int step = of_x ? 256 * d.rows : a.w.record_bytes, x_bytes = (unit.end - top(unit)) * 128;
-      const int place = of_x ? item * panel_bytes(a) : a.span * (2 * panel_bytes(a) + item * a.w.record_bytes);
-      for (int record = unit.first_record; record < unit.end_record; record += a.span, at.advance(a)) {
-        const int records = min(a.span, unit.end_record - record);
-        const int copies = of_x ? 2 * records : (kTiles + 2 - warp) / 3, bytes = of_x ? x_bytes : records * a.w.record_bytes;
+      const int place = of_x ? item * panel_bytes(a) : 2 * panel_bytes(a) + item * a.w.record_bytes;
+      const int copies = of_x ? 2 : (kTiles + 2 - warp) / 3, bytes = of_x ? x_bytes : a.w.record_bytes;
+      for (int record = unit.first_record; record < unit.end_record; record++, at.advance(a)) {
         shared.empty[at.stage].await(at.parity ^ 1);
         if (lane_id() == 0) shared.full[at.stage].arrive_expecting(copies * bytes);
         sync_warp();
@@ -93,23 +92,20 @@ struct Wgmm : HopperBlock<5, 222 << 10> {
   static DEVICE void accumulate(Sums& sums, const Args& a, Shared& shared, Cursor& at, int warp, int records, int rows) {
     with_height(rows, [&](auto height) {
 #pragma unroll 1
-      for (int left = records; left > 0; left -= a.span, at.advance(a)) {
+      for (int left = records; left > 0; left--, at.advance(a)) {
         const char* stage = shared.ring + at.stage * a.stage_bytes;
-        const char* record = stage + a.span * (2 * panel_bytes(a) + warp * a.w.record_bytes);
-        Operand x = Operand::at(stage);
+        const char* record = stage + 2 * panel_bytes(a) + warp * a.w.record_bytes;
+        const Operand x = Operand::at(stage);
         shared.full[at.stage].await(at.parity);
-#pragma unroll 1
-        for (int i = min(left, a.span); i > 0; i--, record += a.w.record_bytes, x = x + 2 * panel_bytes(a)) {
 #pragma unroll
-          for (int chunk = 0; chunk < 2; chunk++) {
-            Pairs w;
-            Source::unpack(w, a.w, record, chunk);
-            pin(w);
-            wgmma_fence();
-            start<height.value>(sums, w, x + chunk * panel_bytes(a));
-            wgmma_commit();
-            wgmma_await<0>();
-          }
+        for (int chunk = 0; chunk < 2; chunk++) {
+          Pairs w;
+          Source::unpack(w, a.w, record, chunk);
+          pin(w);
+          wgmma_fence();
+          start<height.value>(sums, w, x + chunk * panel_bytes(a));
+          wgmma_commit();
+          wgmma_await<0>();
         }
         if (lane_id() == 0) shared.empty[at.stage].arrive();
       }

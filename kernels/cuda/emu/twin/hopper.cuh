@@ -109,16 +109,12 @@ __attribute__((noinline)) static void issue(Share share) {
 
 }  // namespace emu
 
-inline void arrive_named(int name, int threads) {
-  emu::Named& barrier = emu::named[name];
-  emu::progressed = true;
-  if (++barrier.arrived == threads) barrier = {0, barrier.openings + 1};
-}
-
 inline void sync_named(int name, int threads) {
-  const int before = emu::named[name].openings;
-  arrive_named(name, threads);
-  emu::wait_until([&] { return emu::named[name].openings != before; });
+  emu::Named& barrier = emu::named[name];
+  const int before = barrier.openings;
+  emu::progressed = true;
+  if (++barrier.arrived == threads) barrier = {0, before + 1};
+  emu::wait_until([&] { return barrier.openings != before; });
 }
 
 struct alignas(8) Barrier {
@@ -166,22 +162,6 @@ inline void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
   emu::transfers.push_back({&barrier, to, from, bytes, true});
   emu::progressed = true;
 }
-
-template <bool kTransposed>
-inline void store_tiles_as(void* row, const uint32_t (&from)[4]) {
-  struct Store { const uint32_t* from; uint16_t* row; } store = {from, static_cast<uint16_t*>(row)};
-  aligned16(row);
-  emu::wait_for_warp(&store, [](void* const* lanes) {
-    for (int i = 0; i < 256; i++) {
-      const int tile = i / 64, g = i / 8 % 8, k = i % 8;
-      static_cast<Store*>(lanes[tile * 8 + (kTransposed ? k : g)])->row[kTransposed ? g : k] =
-          static_cast<Store*>(lanes[g * 4 + k / 2])->from[tile] >> k % 2 * 16;
-    }
-  });
-}
-
-inline void store_tiles(void* row, const uint32_t (&from)[4]) { store_tiles_as<false>(row, from); }
-inline void store_tiles_transposed(void* row, const uint32_t (&from)[4]) { store_tiles_as<true>(row, from); }
 
 inline void wgmma_commit() {
   emu::wait_for_warp(nullptr, [](void* const*) { emu::product_groups[threadIdx.x / 32]++; });
