@@ -44,7 +44,8 @@ template <class T, int kDim, int kBytes, int kWarpCount, int kRing, int kResiden
 struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCount, kRing>), kResident> {
   using Args = DecodeArgs;
   using Shared = DecodeShared<kDim, kBytes, kWarpCount, kRing>;
-  using Share = float[kHeads][kDim + 4];
+  using Softmax = TokenSoftmax<T, kDim, kBytes>;
+  using Share = typename Softmax::Share;
   static constexpr int kThreadCount = 32 * kWarpCount, kTurn = kWarpCount * kPageSize;
   // The next kernel's first fetches would hold up the queries, so it starts only this many turns before the end.
   static constexpr int kLastTurns = 4;
@@ -105,7 +106,7 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
         if (turn > 0 && turn % 32 == 0) pages = later_pages, later_pages = pages_from(turn + 32);
         page = a.cache.keys(shuffle(pages, turn % 32), kv_head);
       }
-      if (pos < range.end) fetch_tile(to, page + is_value * a.cache.values_offset, a.cache.head_dim, rows_within(range.begin - pos, cached_end - pos));
+      if (pos < range.end) fetch_tile(to, page + is_value * a.cache.values_offset, a.cache.head_dim, {range.begin - pos, cached_end - pos});
       commit_copies();
     };
     Tile<kDim, kBytes>* const ring = shared.rings[warp];
@@ -113,7 +114,11 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
     take_token([&] {
       if (!a.rotation.appends) await_previous();
 #pragma unroll 1
-      for (int i = 0; i < kRing; i++) fetch(ring[i], i / 2, i % 2);
+      for (int i = 0; i < kRing; i++) {
+        // All rings of a long sequence at once would queue up in front of what the kernel before still has to read.
+        if (range.splits > 1 && a.rotation.appends) await_copies<0>();
+        fetch(ring[i], i / 2, i % 2);
+      }
       if (kRing == 2 && range.splits == 1 && start + kTurn < range.end) {
         const char* second = a.cache.keys(shuffle(pages, 1), kv_head);
         for (int byte = 128 * lane_id(); byte < 2 * a.cache.values_offset; byte += 128 * 32) prefetch_l2(second + byte);
@@ -123,7 +128,7 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
     });
     sync_block();
 
-    TokenSoftmax<T, kDim, kBytes> softmax(a.cache, shared.fresh[lane_id() % kHeads].bytes);
+    Softmax softmax(shared.fresh[lane_id() % kHeads].bytes);
     Tile<kDim, kBytes>* tiles = ring;
 #pragma unroll 1
     for (int turn = kRing / 2, pos = start; pos < range.end; turn++, pos += kTurn) {
@@ -138,7 +143,7 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
         if (is_value) {
           softmax.add(weights, a.cache, tiles[1]);
         } else {
-          softmax.weigh(weights, a.cache, tiles[0], a.scale_log2, rows_within(range.begin - pos, range.end - pos));
+          softmax.weigh(weights, a.cache, tiles[0], a.scale_log2, {range.begin - pos, range.end - pos});
         }
         sync_warp();
         fetch(tiles[is_value], turn, is_value);
@@ -165,7 +170,12 @@ struct Decode : Block<32 * kWarpCount, sizeof(DecodeShared<kDim, kBytes, kWarpCo
 #pragma unroll
     for (int warp = 0; warp < kWarpCount; warp++) merge.best = fmaxf(merge.best, share(warp)[head][kDim]);
 #pragma unroll
-    for (int warp = 0; warp < kWarpCount; warp++) merge.add(as<float4>(&share(warp)[head][col]), fast_exp2(share(warp)[head][kDim] - merge.best));
+    for (int warp = 0; warp < kWarpCount; warp++) {
+      const float2 weight = as<float2>(&share(warp)[head][kDim]);
+      const float factor = fast_exp2(weight.x - merge.best);
+      merge.add(as<float4>(&share(warp)[head][col]), factor), merge.total += weight.y * factor;
+    }
+    merge.sum = merge.times(Softmax::gain(a.cache));
     if (range.splits == 1) return finish(merge, head, col);
     strips(head, col)[range.split].write(col % Strip::kCols / 4, merge);
   }

@@ -14,8 +14,8 @@
 
 #include "gemv_inputs.cuh"
 #include "linear.cuh"
+#include "lone.cuh"
 #include "ptx_grid.cuh"
-#include "record.cuh"
 
 // Link is one product of a chain. A unit is a tile of its outputs.
 struct Link {
@@ -79,6 +79,12 @@ struct Cursor {
   }
 };
 
+// Narrow integers in small groups, such as GGUF's, are short of instructions, which Lone halves.
+template <class Source>
+constexpr bool kGroupedIntegers = false;
+template <class T, int kBits>
+constexpr bool kGroupedIntegers<Records<T, Integer<T, kBits>>> = kBits < 8;
+
 template <class T, class Source>
 struct Gemv : Block<kGemvThreads, kWholeSM> {
   using Args = GemvArgs;
@@ -106,7 +112,8 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
   }
 
   // multiply takes that many records of one tile. Its inner loop ends only where a tile or a run does.
-  DEVICE void multiply(float (&sums)[2][4], const Half* x, int records) {
+  template <class Add>
+  DEVICE void multiply(const Half* x, int records, Add add) {
 #pragma unroll 1
     while (records > 0) {
       if (ahead.run == 0) ahead.next_run(a, warp);
@@ -116,26 +123,42 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
       for (const int end = ahead.record + count; ahead.record != end; x += kRecordCols) {
         await_copies<kStages - 1>();
         sync_warp();
-        multiply_record<T>(sums, format, stage, x, Source{});
+        add(x);
         sync_warp();
         refill();
       }
     }
   }
 
-  DEVICE void stream(const Share& share, int records, const Half* x) {
-    const int g = lane_id() / 4, t = lane_id() % 4;
+  // each_tile visits a warp's part of each tile, with its slot, its first column and its records.
+  template <class Visit>
+  DEVICE void each_tile(const Share& share, int records, Visit visit) {
 #pragma unroll 1
     for (int left = share.count, record = share.record, tile = share.tile; left > 0; record = 0, tile++) {
       const int count = min(left, records - record);
-      float sums[2][4] = {};
-      multiply(sums, x + record * kRecordCols + t * 16, count);
+      visit(tile + warp, record * kRecordCols, count);
       left -= count;
+    }
+  }
+
+  DEVICE void stream(const Share& share, int records, const Half* row) {
+    const int g = lane_id() / 4, t = lane_id() % 4;
+    if (kGroupedIntegers<Source> && a.rows == 1) {
+      return each_tile(share, records, [&](int index, int col, int count) {
+        Lone<T, Source> sums;
+        multiply(row + col, count, [&](const Half* x) { sums.add(format, stage, x); });
+        const float2 total = sums.total();
+        if (t == 0) slot(index, 0)[g] = total.x, slot(index, 0)[g + 8] = total.y;
+      });
+    }
+    each_tile(share, records, [&](int index, int col, int count) {
+      float sums[2][4] = {};
+      multiply(row + col + t * 16, count, [&](const Half* x) { multiply_record<T>(sums, format, stage, x, Source{}); });
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        if (2 * t + i % 2 < a.rows) slot(tile + warp, 2 * t + i % 2)[g + i / 2 * 8] = sums[0][i] + sums[1][i];
+        if (2 * t + i % 2 < a.rows) slot(index, 2 * t + i % 2)[g + i / 2 * 8] = sums[0][i] + sums[1][i];
       }
-    }
+    });
   }
 
   // Finisher is a thread's row of the block's tiles, so gate and up are 16 lanes apart.

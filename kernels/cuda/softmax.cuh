@@ -22,27 +22,39 @@ struct Tile<kDim, 1> {
   float scales[kPageSize];
 };
 
-// rows_within has a bit for each of a page's rows in [begin, end).
-DEVICE uint32_t rows_within(int begin, int end) { return ((1u << min(end, kPageSize)) - 1) & ~0u << max(begin, 0); }
+// Rows are those of a page in [begin, end), which may reach past it on either side.
+struct Rows {
+  int begin, end;
 
-// fetch_tile has a warp start to copy some rows of a page's keys or values. The other rows, and the
-// columns from dim on, are zeros: a page may hold NaN there, which a weight of 0 would not hide.
-template <int kDim, int kBytes>
-DEVICE void fetch_tile(Tile<kDim, kBytes>& to, const char* from, int dim, uint32_t rows) {
+  DEVICE bool whole() const { return begin <= 0 && end >= kPageSize; }
+  DEVICE uint32_t bits() const { return ((1u << min(end, kPageSize)) - 1) & ~0u << max(begin, 0); }
+};
+
+template <bool kWhole, int kDim, int kBytes>
+DEVICE void fetch_rows(Tile<kDim, kBytes>& to, const char* from, uint32_t row_bytes, uint32_t rows) {
   constexpr int kRowBytes = kDim * kBytes, kLanes = kRowBytes < 512 ? kRowBytes / 16 : 32;
-  const uint32_t first_row = lane_id() / kLanes, first_byte = lane_id() % kLanes * 16, row_bytes = dim * kBytes;
+  const uint32_t first_row = lane_id() / kLanes, first_byte = lane_id() % kLanes * 16;
+  const char* at = from + (kWhole ? 16u * lane_id() : first_row * row_bytes + first_byte);
   if constexpr (kBytes == 1) {
-    if (lane_id() < 4) copy_async(&to.scales[4 * lane_id()], from + (kPageSize * row_bytes + 16 * lane_id()), true);
+    if (lane_id() < 4) copy_async(&to.scales[4 * lane_id()], from + 16u * lane_id() + kPageSize * row_bytes, true);
   }
 #pragma unroll
   for (int byte = 0; byte < kRowBytes; byte += 512) {
     const uint32_t wanted = first_byte + byte < row_bytes ? rows >> first_row : 0;
-    const char* at = from + (first_row * row_bytes + first_byte + byte);
 #pragma unroll
     for (int row = 0; row < kPageSize; row += 32 / kLanes) {
-      copy_async(&to.rows[first_row + row][first_byte + byte], at + uint64_t{row_bytes} * row, wanted >> row & 1);
+      copy_async(&to.rows[first_row + row][first_byte + byte], at + byte + uint64_t{row_bytes} * row, kWhole || wanted >> row & 1);
     }
   }
+}
+
+// fetch_tile has a warp start to copy some rows of a page's keys or values. The other rows, and the
+// columns from dim on, are zeros: a page may hold NaN there, which a weight of 0 would not hide.
+// A whole tile takes half the instructions, of which an 8-bit cache has few to spare.
+template <int kDim, int kBytes>
+DEVICE void fetch_tile(Tile<kDim, kBytes>& to, const char* from, int dim, Rows rows) {
+  if (dim == kDim && rows.whole()) return fetch_rows<true>(to, from, kDim * kBytes, 0);
+  fetch_rows<false>(to, from, dim * kBytes, rows.bits());
 }
 
 template <class T, int kDim, int kBytes>
@@ -51,16 +63,22 @@ struct TokenSoftmax {
   // 8-bit codes enter the products without their gain. In bf16 they are then so small
   // that what they multiply is lifted, to keep the sums normal.
   static constexpr float kLift = kBytes == 1 && T::kBias == 127 ? 0x1p64f : 1.f;
+  // Those weights also have the range to pass 1, which spares most raises, and are rounded with their scales anyway.
+  static constexpr float kSlack = kLift == 1.f ? 0.f : 8.f;
+
+  // Share is what a warp leaves: for each head its weighted sums, and after them best and total.
+  using Share = float[kHeads][kDim + 4];
 
   uint32_t queries[kDim / 16][2];
   float sums[kDim / 16][4] = {};
-  float best[2] = {-kInfinity, -kInfinity};  // the largest score so far, as log2 of a weight
+  float best[2] = {-kInfinity, -kInfinity};  // the largest score so far, less at most kSlack, as log2 of a weight
   float total[2] = {};                       // this lane's part of the sum of weights
-  float gain = 1.f;                          // what products with the cache lack
+
+  // gain is what products with the cache lack.
+  static DEVICE float gain(const Cache& cache) { return kBytes == 1 ? T::unpack(cache.gain).x / kLift : 1.f; }
 
   // Lane i points to column 0 of head i % 8.
-  DEVICE TokenSoftmax(const Cache& cache, const char* query) {
-    if (kBytes == 1) gain = T::unpack(cache.gain).x / kLift;
+  DEVICE explicit TokenSoftmax(const char* query) {
 #pragma unroll
     for (int square = 0; square < kDim / 16; square += 2) {
       uint32_t words[4];
@@ -96,18 +114,18 @@ struct TokenSoftmax {
     return 1.f;
   }
 
-  // weigh gives the weights of the keys that have a bit in rows, and 0 for the others.
-  DEVICE void weigh(float (&weights)[4], const Cache& cache, const Tile<kDim, kBytes>& keys, float scale_log2, uint32_t rows) {
+  // weigh gives the weights of the keys in rows, and 0 for the others.
+  DEVICE void weigh(float (&weights)[4], const Cache& cache, const Tile<kDim, kBytes>& keys, float scale_log2, Rows rows) {
     float scores[2][4] = {};
     each_square<false>(cache, keys, [&](int i, const uint32_t (&square)[4]) { T::mma(scores[i % 2], square, queries[i][0], queries[i][1]); });
-    bool higher = false;
+    const int first_key = lane_id() / 4;
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const int key = lane_id() / 4 + i / 2 * 8;
-      const float score = (scores[0][i] + scores[1][i]) * (gain * scale_log2);
-      weights[i] = rows >> key & 1 ? score * scale_of(keys, key) : -kInfinity;
-      higher |= weights[i] > best[i % 2];
+    for (int i = 0; i < 4; i++) weights[i] = (scores[0][i] + scores[1][i]) * (gain(cache) * scale_log2) * scale_of(keys, first_key + i / 2 * 8);
+    if (!rows.whole()) {
+#pragma unroll
+      for (int i = 0; i < 4; i++) weights[i] = rows.bits() >> (first_key + i / 2 * 8) & 1 ? weights[i] : -kInfinity;
     }
+    const bool higher = fmaxf(weights[0], weights[2]) > best[0] + kSlack || fmaxf(weights[1], weights[3]) > best[1] + kSlack;
     if (any_lane(higher)) raise(weights);
 #pragma unroll
     for (int i = 0; i < 4; i++) total[i % 2] += weights[i] = fast_exp2(weights[i] - best[i % 2]);
@@ -145,15 +163,14 @@ struct TokenSoftmax {
     return value;
   }
 
-  // store writes each head's weighted mean, and after it log2 of its weight. Without a page the mean is 0.
-  DEVICE void store(float (&to)[kHeads][kDim + 4]) const {
+  DEVICE void store(Share& to) const {
 #pragma unroll
     for (int head = 0; head < 2; head++) {
-      const float all = over_keys(total[head], Sum{}), inverse = all == 0.f ? 0.f : fast_divide(1.f, all);
+      const float all = over_keys(total[head], Sum{});
       float* row = to[lane_id() % 4 * 2 + head];
 #pragma unroll
-      for (int i = 0; i < kDim / 8; i++) row[8 * i + lane_id() / 4] = sums[i / 2][i % 2 * 2 + head] * (gain * inverse);
-      if (lane_id() < 4) row[kDim] = best[head] + log2f(all);
+      for (int i = 0; i < kDim / 8; i++) row[8 * i + lane_id() / 4] = sums[i / 2][i % 2 * 2 + head];
+      if (lane_id() < 4) as<float2>(row + kDim) = {best[head], all};
     }
   }
 };

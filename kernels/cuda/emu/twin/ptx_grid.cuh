@@ -11,8 +11,11 @@ inline void post(Words* to, Words words) { *to = words; }
 template <class Words>
 inline void peek(Words& words, const Words* from) { words = *from; }
 
+// An attempt may judge what the one before it read.
 template <class Attempt>
-inline void poll(Attempt succeeds) { emu::wait_for_other_blocks(succeeds); }
+inline void poll(Attempt succeeds) {
+  emu::wait_for_other_blocks([&] { return succeeds() || succeeds(); });
+}
 
 inline void count_in(uint32_t* counter, uint32_t calls) { take_ticket(counter, calls); }
 inline void count_out(uint32_t* counter, uint32_t calls) { count_in(counter, calls); }
