@@ -45,6 +45,29 @@ func TestMultiplyUsesOnlyWhatIsThere(t *testing.T) {
 	}
 }
 
+func TestChainsNeedEveryBlockResident(t *testing.T) {
+	apart := rtx4090
+	apart.Apart = true
+	for name, c := range map[string]struct {
+		card        choose.Card
+		n           int
+		first, next *pack.Format
+		want        bool
+	}{
+		"narrow codes":                {h100, 4096, &awq, &awq, true},
+		"wide codes without overlap":  {rtx4090, 4096, &dense, &dense, true},
+		"wide codes with overlap":     {h100, 4096, &dense, &dense, false},
+		"two formats":                 {rtx4090, 4096, &awq, &dense, false},
+		"more blocks than SMs":        {rtx4090, 128256, &awq, &awq, false},
+		"no launch may take every SM": {apart, 4096, &awq, &awq, false},
+	} {
+		chain := []choose.Shape{{Rows: 1, N: 4096, K: 4096, Format: c.first}, {Rows: 1, N: c.n, K: 4096, Format: c.next}}
+		if got := choose.Chains(c.card, chain); got != c.want {
+			t.Errorf("%s: got %v", name, got)
+		}
+	}
+}
+
 func TestProductsFitEveryCard(t *testing.T) {
 	layouts := append(quant.ExampleLayouts(), quant.Example{Layout: dense.Layout}, quant.Example{Layout: quant.Layout{Code: quant.Int8, Group: 16, Scale: quant.F32, Zero: quant.F32}})
 	rapid.Check(t, func(t *rapid.T) {
