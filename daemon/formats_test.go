@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/llmd/llmd/ctl/client"
+	"github.com/llmd/llmd/schema/wire"
 )
 
 // Each model thinks "hm" and calls f with 7, or answers "so".
@@ -72,7 +73,8 @@ func TestPublishedChatFormatsOnEveryFront(t *testing.T) {
 
 			for _, front := range fronts {
 				answered := r.post(front.path, fmt.Sprintf(front.body, ""))
-				w.answer(append(bytesOf(format.calls), eos)...)
+				// In one report, or the daemon might cancel at the call's end, before the last token.
+				w.emit(w.expect(wire.Add).ID, wire.FinishStop, append(bytesOf(format.calls), eos)...)
 				answer := answered().json()
 				answer.at(front.thought).is(t, `"hm"`)
 				answer.at(front.name).is(t, `"f"`)
