@@ -48,6 +48,12 @@ func (h DeltaHeads) KeyHead(valueHead int) int { return (valueHead + h.Skew) / h
 // Channels returns the width of the queries, keys and values together.
 func (h DeltaHeads) Channels() int { return 2*h.KeyHeads*h.KeyDim + h.ValueHeads*h.ValueDim }
 
+// StateBytes returns the size of one layer's state. Each value head has its matrix in
+// float32, and its own copy of the convolution's inputs, which are activations.
+func (h DeltaHeads) StateBytes(activationBytes int) int64 {
+	return int64(h.ValueHeads) * int64(4*h.KeyDim*h.ValueDim+activationBytes*(ConvTaps-1)*(2*h.KeyDim+h.ValueDim))
+}
+
 // Vectors returns all of the layer's weights.
 func (d Delta) Vectors() []*Vector { return []*Vector{d.Conv, d.Decay, d.StepBias, d.Norm.Scale} }
 

@@ -17,14 +17,13 @@ const (
 	statesPerSequence = 3
 )
 
-// StateBytes returns the size of one recurrent state in all layers. Each value head has its
-// matrix in float32, and its own copy of the convolution's inputs, in the type of the device's activations.
+// StateBytes returns the size of one recurrent state in all layers.
 func StateBytes(r op.Recurrent, kind Kind) int64 {
 	activation := 4
 	if kind == CUDA {
 		activation = 2
 	}
-	return int64(r.Layers) * int64(r.ValueHeads) * int64(4*r.KeyDim*r.ValueDim+activation*(op.ConvTaps-1)*(2*r.KeyDim+r.ValueDim))
+	return int64(r.Layers) * r.StateBytes(activation)
 }
 
 // statesFor returns the number of recurrent states that go with that many pages. A cache of

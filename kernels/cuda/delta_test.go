@@ -8,7 +8,6 @@ import (
 
 	"github.com/llmd/llmd/engine/backend/ref"
 	"github.com/llmd/llmd/engine/op"
-	"github.com/llmd/llmd/engine/plan"
 	"github.com/llmd/llmd/kernels/choose"
 	"github.com/llmd/llmd/kernels/cuda"
 	"github.com/llmd/llmd/quant"
@@ -33,11 +32,11 @@ func newDeltaLayer(r *rig, h op.DeltaHeads, states, rows int) *deltaLayer {
 	for head := range h.ValueHeads { // from a long memory to hardly any
 		w.Decay = append(w.Decay, -float32(math.Pow(8, float64(head%4-2))))
 	}
-	width, bytes := h.Channels()+h.ValueHeads*(h.ValueDim+2), plan.StateBytes(op.Recurrent{DeltaHeads: h, Layers: 1}, plan.CUDA)
+	width, bytes := h.Channels()+h.ValueHeads*(h.ValueDim+2), h.StateBytes(2)
 	return &deltaLayer{r, w, cuda.DeltaRule{
 		States: put(r, slices.Repeat([]byte{0xff}, states*int(bytes))), StateBytes: bytes, Scratch: r.alloc(int64(choose.DeltaTokenBytes * rows * h.ValueHeads)),
 		Conv: put(r, w.Conv), Decay: put(r, w.Decay), StepBias: put(r, w.StepBias), Norm: put(r, w.Norm), Eps: w.Eps,
-		Rows: int32(rows), InStride: int32(plan.CUDAStride(op.Value{Width: width})), Share: int32(h.Share), Skew: int32(h.Skew),
+		Rows: int32(rows), InStride: int32(choose.CeilDiv(width, 8) * 8), Share: int32(h.Share), Skew: int32(h.Skew),
 		KeyHeads: int32(h.KeyHeads), ValueHeads: int32(h.ValueHeads), KeyDim: int32(h.KeyDim), ValueDim: int32(h.ValueDim),
 	}, width}
 }
