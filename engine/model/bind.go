@@ -29,6 +29,7 @@ type binder struct {
 	naming naming
 	sizes  map[string]count
 	on     switches
+	random bool
 
 	matrices   map[string]*op.Matrix
 	values     map[quant.DType]int64 // in matrices, by stored type
@@ -179,7 +180,9 @@ func (b *binder) cacheScales(a *op.Attention, module string) (err error) {
 func (b *binder) norm(n *op.Norm, module string, tag reflect.StructTag) error {
 	*n = op.Norm{Scale: &op.Vector{Name: module + ".weight"}, Eps: b.config.Eps}
 	err := b.extend(n.Scale, n.Scale.Name, b.shape(tag)...)
-	if b.on["zeroCentred"] && tag.Get("plain") == "" && b.config.format.Method != quant.MethodGGUF { // whose files have added the 1
+	// GGUF files have added the 1. Random norms are 1 already, and at 2 a deep model amplifies every rounding.
+	whole := b.random || b.config.format.Method == quant.MethodGGUF
+	if b.on["zeroCentred"] && tag.Get("plain") == "" && !whole {
 		n.Scale = derive(n.Scale, func(stored []float32, i int) float32 { return 1 + stored[i] })
 	}
 	return err

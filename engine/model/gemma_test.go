@@ -82,6 +82,14 @@ func TestGemma4HasThePublishedShapes(t *testing.T) {
 	}
 }
 
+func TestRandomGemmaNormsScaleByOne(t *testing.T) {
+	m := mustOpen(t, files{"config.json": tiny(gemma3Keys + `"head_dim":4`)})
+	scale, err := quant.Floats(attentions(m.Program(16))[0].QNorm.Scale.Parts...)
+	if err != nil || !slices.Equal(scale, []float32{1, 1, 1, 1}) {
+		t.Errorf("got %v, %v", scale, err)
+	}
+}
+
 func TestLinearScalingDoesNotLengthenGemmasContext(t *testing.T) {
 	m := mustOpen(t, files{"config.json": tiny(gemma3Keys + `"sliding_window_pattern":2,"rope_scaling":{"rope_type":"linear","factor":8}`)})
 	if layers := attentions(m.Program(16)); m.MaxContext != 131072 || layers[0].RoPE.InvFreq[0] != 1 || layers[1].RoPE.InvFreq[0] != 0.125 {

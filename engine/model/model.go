@@ -133,6 +133,7 @@ func (m *Model) bind(c *config) error {
 		m.source = loudTokens{m.source}
 	}
 	b := newBinder(m.source, c)
+	b.random = m.Random
 	var err error
 	if m.network, err = c.family.build(c, b); err != nil {
 		return err

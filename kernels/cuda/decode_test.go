@@ -33,7 +33,8 @@ func TestDecodeRotatesAndAppendsItsOwnToken(t *testing.T) {
 	}
 	if !cudatest.Emulated {
 		cases = append(cases, tokenCase{Heads: choose.Heads{Query: 32, KV: 8, Dim: 128}, prompts: []int{5000, 700, 7}},
-			tokenCase{Heads: choose.Heads{Query: 8, KV: 2, Dim: 512}, prompts: []int{3000}, sinks: true})
+			tokenCase{Heads: choose.Heads{Query: 8, KV: 2, Dim: 512}, prompts: []int{3000}, sinks: true},
+			tokenCase{Heads: choose.Heads{Query: 32, KV: 16, Dim: 128, Window: 1024}, prompts: []int{4110}, norms: true})
 	}
 	eachType(t, func(r *rig) {
 		for i, c := range cases {
