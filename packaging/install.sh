@@ -43,7 +43,7 @@ done
 put lib/sysusers.d/llmd.conf <"$here/systemd/sysusers.conf"
 
 install -D -m 644 -t "$root/share/llmd" "$here"/../schema/*.capnp "$here/../ctl/client/example/stream.py"
-install -D -m 644 -t "$root/share/doc/llmd" "$here"/../docs/*.md "$here/llmd.toml"
+install -D -m 644 -t "$root/share/doc/llmd" "$here"/../docs/*.{md,svg} "$here/llmd.toml"
 for shell in "${!completions[@]}"; do llmctl completion "$shell" | put "${completions[$shell]}"; done
 
 # manual SECTION SUMMARY COMMAND... makes a page from the command's help.
