@@ -23,24 +23,30 @@ func (f Format) Random(t DType) Source {
 	r := &random{checkpoint: newCheckpoint("", f), one: make([]byte, t.Size()), samples: map[sampleKey]func() []byte{}}
 	r.madeUp, r.headersOnly = t, true
 	t.Encode(r.one, []float32{1})
-	r.noise = sync.OnceValue(func() []byte { // planning reads nothing, and so never makes it
-		values, rng := make([]float32, patternValues), rand.New(rand.NewPCG(1, 2))
+	r.noise, r.tableNoise = noise(t, 1), noise(t, 2)
+	return r
+}
+
+// noise is made at its first use, since planning reads nothing.
+func noise(t DType, seed uint64) func() []byte {
+	return sync.OnceValue(func() []byte {
+		values, rng := make([]float32, patternValues), rand.New(rand.NewPCG(seed, 2))
 		for i := range values {
 			values[i] = float32(rng.NormFloat64() * randomDeviation)
 		}
-		noise := make([]byte, len(values)*t.Size())
-		t.Encode(noise, values)
-		return noise
+		pattern := make([]byte, len(values)*t.Size())
+		t.Encode(pattern, values)
+		return pattern
 	})
-	return r
 }
 
 // random takes its layouts from a checkpoint that has whatever tensors the format asks for.
 type random struct {
 	*checkpoint
-	noise   func() []byte
-	one     []byte
-	samples map[sampleKey]func() []byte
+	// Tables have their own noise, or a large head would hold many rows of the embeddings.
+	noise, tableNoise func() []byte
+	one               []byte
+	samples           map[sampleKey]func() []byte
 }
 
 type sampleKey struct {
@@ -50,12 +56,12 @@ type sampleKey struct {
 
 func (r *random) Matrix(module string, rows, cols int) (Matrix, error) {
 	if r.format.method == nil {
-		return r.Table(module, rows, cols)
+		return r.dense(r.noise, module, rows, cols), nil
 	}
 	if quantises, err := r.format.method.quantises(module); err != nil {
 		return nil, err
 	} else if !quantises {
-		return r.Table(module, rows, cols)
+		return r.dense(r.noise, module, rows, cols), nil
 	}
 	p, err := r.packed(module, rows, cols)
 	if err != nil {
@@ -69,13 +75,17 @@ func (r *random) Matrix(module string, rows, cols int) (Matrix, error) {
 }
 
 func (r *random) Table(module string, rows, cols int) (Matrix, error) {
-	return tiled{r.noise, r.madeUp, int(crc32.ChecksumIEEE([]byte(module))), rows, cols}, nil
+	return r.dense(r.tableNoise, module, rows, cols), nil
+}
+
+func (r *random) dense(pattern func() []byte, module string, rows, cols int) Matrix {
+	return tiled{pattern, r.madeUp, int(crc32.ChecksumIEEE([]byte(module))), rows, cols}
 }
 
 func (r *random) Vector(name string, shape ...int) (Matrix, error) {
 	length := valuesIn(shape)
 	if strings.HasSuffix(name, ".bias") {
-		return r.Table(name, 1, length)
+		return r.dense(r.noise, name, 1, length), nil
 	}
 	return tiled{func() []byte { return r.one }, r.madeUp, 0, 1, length}, nil
 }

@@ -92,10 +92,6 @@ func TestTheCheckRefusesWrongOutput(t *testing.T) {
 	if miss, err := a.compare(scores, cpuBound); err != nil || miss < 0.05 || miss > 0.2 {
 		t.Errorf("rounding gave %v, %v", miss, err)
 	}
-	scores[7] = 5 * mean
-	if miss, err := a.compare(scores, cpuBound); err != nil || miss < 0.05 {
-		t.Errorf("one very unlikely token in the prompt gave %v, %v", miss, err)
-	}
 	for name, spoil := range map[string]func(a *answer, scores []float64){
 		"a wrong first token": func(_ *answer, scores []float64) { scores[prompt-1] = mean },
 		"a wrong last token":  func(_ *answer, scores []float64) { scores[len(scores)-1] = mean },

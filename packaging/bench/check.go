@@ -107,7 +107,7 @@ func (a answer) compare(scores []float64, bound float64) (worst float64, err err
 		return 0, fmt.Errorf("there are %d tokens and %d scores", len(a.tokens), len(scores))
 	}
 	prompt, drawn := scores[:len(a.prompt)-1], scores[len(a.prompt)-1:]
-	mean, deviation := moments(withoutOutliers(prompt))
+	mean, deviation := moments(prompt)
 	for i, score := range drawn {
 		worst = max(worst, math.Abs(a.logprobs[i]-score)/deviation)
 	}
@@ -117,14 +117,6 @@ func (a answer) compare(scores []float64, bound float64) (worst float64, err err
 		return 0, fmt.Errorf("the tokens drawn are only %.2f deviations likelier than random ones", (drawnMean-mean)/deviation)
 	}
 	return worst, nil
-}
-
-// withoutOutliers drops the few scores that would set the scale alone. Random weights
-// give one where a token's embedding happens to be a row of the head too.
-func withoutOutliers(scores []float64) []float64 {
-	sorted := slices.Sorted(slices.Values(scores))
-	low, high := sorted[len(sorted)/4], sorted[3*len(sorted)/4]
-	return slices.DeleteFunc(sorted, func(score float64) bool { return score < low-5*(high-low) })
 }
 
 func moments(values []float64) (mean, deviation float64) {
