@@ -101,22 +101,24 @@ func (l Layout) Scaling(row []byte, f Fields, group int) (scale, zero float32) {
 	if l.Scale != "" {
 		scale = l.Scale.Value(l.Scale.At(row[f.Scales:], group))
 	}
-	if l.Zero != "" {
-		zero = l.Zero.Value(l.Zero.At(row[f.Zeros:], group))
-	} else if l.Code.Integer() {
-		zero = float32(int(1) << (l.Code.Bits() - 1))
+	if l.Zero == "" {
+		return scale, l.Middle()
 	}
-	return scale, zero
+	return scale, l.Zero.Value(l.Zero.At(row[f.Zeros:], group))
+}
+
+// Middle returns the zero point of a layout that stores none.
+func (l Layout) Middle() float32 {
+	if !l.Code.Integer() {
+		return 0
+	}
+	return float32(int(1) << (l.Code.Bits() - 1))
 }
 
 // Scalings is [Layout.Scaling] for all the groups of a row.
 func (l Layout) Scalings(scales, zeros []float32, row []byte, f Fields) {
-	var middle float32
-	if l.Code.Integer() {
-		middle = float32(int(1) << (l.Code.Bits() - 1))
-	}
 	l.Scale.values(scales[:f.Groups], row[f.Scales:], 1)
-	l.Zero.values(zeros[:f.Groups], row[f.Zeros:], middle)
+	l.Zero.values(zeros[:f.Groups], row[f.Zeros:], l.Middle())
 }
 
 // byteValues has the value of each code, for the types of one byte.

@@ -68,7 +68,7 @@ func (s *scaler) packZeros(tile []byte, at int) {
 			tile[slot.zerosAt+at] = byte(s.zeros[slot.group])
 		}
 	case 2:
-		middle := float32(int(1) << (s.Layout.Code.Bits() - 1))
+		middle := s.Layout.Middle()
 		for i, scale := range s.scales {
 			s.zeros[i] = (middle - s.zeros[i]) * scale
 		}
