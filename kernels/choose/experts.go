@@ -72,8 +72,6 @@ func (m Mixture) upInputBytes() int {
 	return recordsBytes(m.Hidden)
 }
 
-func recordsBytes(k int) int { return 2 * CeilDiv(k, pack.RecordCols) * pack.RecordCols }
-
 // chosenPlan divides a row's units, each of a group of strips.
 func chosenPlan(card Card, f *pack.Format, rows, tiles, units, group, inputBytes int) ChosenPlan {
 	const mostStrips, mostWarps, headerBytes = 32, 16, 6 << 10

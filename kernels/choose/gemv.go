@@ -53,7 +53,7 @@ func GemvFor(card Card, chain ...Shape) (p GemvPlan, fits bool) {
 		stages = 4
 	}
 	const header = 2*16*8 + gemvRows*4
-	sumsAt := header + rows*(2*pack.RecordCols*Shape{K: width}.records()+16)
+	sumsAt := header + rows*(recordsBytes(width)+16)
 	for _, warps := range [...]int{16, 12, 8} {
 		ringsAt := CeilDiv(sumsAt+(tiles+warps)*rows*pack.TileRows*4, 128) * 128
 		if ringsAt+warps*stages*format.RecordBytes <= card.BlockSharedBytes() {

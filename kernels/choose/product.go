@@ -61,3 +61,6 @@ func Multiply(card Card, s Shape, wgmm, library, byteLibrary bool) Product {
 }
 
 func (s Shape) records() int { return CeilDiv(s.K, pack.RecordCols) }
+
+// recordsBytes returns the size of k inputs of 16 bits, padded to whole records.
+func recordsBytes(k int) int { return 2 * CeilDiv(k, pack.RecordCols) * pack.RecordCols }
