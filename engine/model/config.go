@@ -13,6 +13,9 @@ import (
 	"github.com/llmd/llmd/quant"
 )
 
+// These are values of layer_types.
+const slidingLayer, fullLayer = "sliding_attention", "full_attention"
+
 // config is config.json. Decoding starts from the family's defaults, so an absent
 // key keeps its default, and a null clears a pointer.
 type config struct {
@@ -222,8 +225,8 @@ func (c *config) windows(window *count, first count) ([]int, error) {
 	for i := range windows {
 		slides := window != nil && i >= int(first)
 		if c.LayerTypes != nil {
-			slides = c.LayerTypes[i] == "sliding_attention"
-			if !slides && c.LayerTypes[i] != "full_attention" {
+			slides = c.LayerTypes[i] == slidingLayer
+			if !slides && c.LayerTypes[i] != fullLayer {
 				return nil, c.unsupported("has a layer of type %.50q; llmd runs full_attention and sliding_attention", c.LayerTypes[i])
 			}
 		}

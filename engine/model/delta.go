@@ -96,7 +96,7 @@ func (c *config) recurrentLayers() ([]bool, error) {
 	recurrent, attends := make([]bool, c.Layers), false
 	for i := range recurrent {
 		if recurrent[i] = (i+1)%int(c.FullEvery) != 0; c.LayerTypes != nil {
-			if recurrent[i] = c.LayerTypes[i] == "linear_attention"; !recurrent[i] && c.LayerTypes[i] != "full_attention" {
+			if recurrent[i] = c.LayerTypes[i] == "linear_attention"; !recurrent[i] && c.LayerTypes[i] != fullLayer {
 				return nil, c.unsupported("has a layer of type %.50q; llmd runs full_attention and linear_attention in this family", c.LayerTypes[i])
 			}
 		}
@@ -127,7 +127,7 @@ func (k *ggufKeys) readDelta() {
 	if listed := k.unread.Numbers(k.prefix + layersKey); listed != nil {
 		delete(k.unread, k.prefix+layersKey)
 		for _, recurrent := range listed[:max(0, min(len(listed), int(c.Layers)))] {
-			kind := "full_attention"
+			kind := fullLayer
 			if recurrent != 0 {
 				kind = "linear_attention"
 			}

@@ -32,8 +32,6 @@ type gemmaKeys struct {
 	TopExperts count `json:"top_k_experts"`
 }
 
-const slidingLayer, fullLayer = "sliding_attention", "full_attention"
-
 // gemmaNeutral replaces entries of [neutral]. Only an image's tokens see each other under "vision".
 var gemmaNeutral = map[string][]any{
 	"hidden_act": {"gelu_pytorch_tanh"}, "hidden_activation": {"gelu_pytorch_tanh"}, "use_bidirectional_attention": {false, "vision"},

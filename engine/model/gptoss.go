@@ -24,7 +24,7 @@ var gptOSSFamily = family{
 			return nil, c.invalid("swiglu_limit and swiglu_alpha must be positive")
 		}
 		if c.LayerTypes == nil {
-			c.LayerTypes = slices.Repeat([]string{"sliding_attention", "full_attention"}, int(c.Layers))[:c.Layers]
+			c.LayerTypes = slices.Repeat([]string{slidingLayer, fullLayer}, int(c.Layers))[:c.Layers]
 		}
 		on := switches{"sinks": true, "qkvBias": c.AttentionBias, "outBias": c.AttentionBias}
 		return newSparseLlama(c, b, on, c.Window, 0, func(_ int, layer string) (*op.Mixture, error) {

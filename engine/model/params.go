@@ -78,11 +78,11 @@ func readParams(dir string) (*config, error) {
 
 func (c *config) repeatWindows(pattern windows) error {
 	for i := 0; i < int(c.Layers) && len(pattern) > 0; i++ {
-		kind := "full_attention"
+		kind := fullLayer
 		if window := pattern[i%len(pattern)]; window != nil && c.Window != nil && *window != *c.Window {
 			return c.unsupported("has sliding windows of %d and %d tokens, and llmd runs one size in a model", *c.Window, *window)
 		} else if window != nil {
-			kind, c.Window = "sliding_attention", window
+			kind, c.Window = slidingLayer, window
 		}
 		c.LayerTypes = append(c.LayerTypes, kind)
 	}

@@ -153,8 +153,8 @@ func (c *config) chosenRoPEKeys() (map[string]any, error) {
 	if settings == nil {
 		settings = c.unstated
 	}
-	full, hasFull := settings["full_attention"].(map[string]any)
-	sliding, hasSliding := settings["sliding_attention"].(map[string]any)
+	full, hasFull := settings[fullLayer].(map[string]any)
+	sliding, hasSliding := settings[slidingLayer].(map[string]any)
 	switch {
 	case hasFull && hasSliding && fmt.Sprint(full) != fmt.Sprint(sliding):
 		return nil, c.unsupported("has other RoPE settings for sliding_attention than for full_attention, which llmd does not implement; use a model with one set")
