@@ -153,7 +153,7 @@ func (c Config) familiesSplit(t *testing.T) {
 		{"mixtral", split{4, 1}}, {"qwen3-moe", split{3, 2}}, {"qwen3-moe-stacked-partly-dense", split{2, 3}}, {"gpt-oss", split{4, 1}},
 		{"phi3-long-window", split{2, 1}}, {"phi4-mini-partial", split{2, 2}},
 		{"gemma3", split{2, 3}}, {"gemma3-multimodal-linear", split{3, 1}},
-		{"gemma4-experts", split{4, 2}}, {"gemma4-unified-wide-heads", split{2, 1}},
+		{"gemma4-experts", split{2, 2}}, {"gemma4-unified-wide-heads", split{2, 1}},
 	}
 	if c.SkipLong {
 		cases = cases[:3]
