@@ -88,6 +88,9 @@ func TestProductsFitEveryCard(t *testing.T) {
 		if fits && (s.Rows > 8 || int(gemv.Blocks) > s.N/unit || choose.CeilDiv(s.N/unit, int(gemv.Blocks))*unit > 32*pack.TileRows) {
 			t.Fatalf("gemv: %+v", gemv)
 		}
+		if rings := int(gemv.Warps*gemv.Stages) * format.RecordBytes; int(gemv.RingsAt)+rings > card.BlockSharedBytes() || gemv.EarlyStages > gemv.Stages {
+			t.Fatalf("gemv's rings: %+v", gemv)
+		}
 	})
 }
 

@@ -17,7 +17,7 @@ const (
 
 // GemvPlan is a part of gemv.cuh's arguments, whose comments describe it.
 type GemvPlan struct {
-	Blocks, Warps, SumsAt, RingsAt int32
+	Blocks, Warps, Stages, EarlyStages, SumsAt, RingsAt int32
 }
 
 // GemvUnits counts the tiles of a product's outputs.
@@ -48,17 +48,26 @@ func GemvFor(card Card, chain ...Shape) (p GemvPlan, fits bool) {
 	if rows > gemvRows || width > pack.MaxPlaces {
 		return p, false
 	}
-	stages := 2
-	if format.Layout.Code.Bits() <= 4 {
+	stages, bits := 2, format.Layout.Code.Bits()
+	if bits <= 4 {
 		stages = 4
 	}
 	const header = 2*16*8 + gemvRows*4
 	sumsAt := header + rows*(recordsBytes(width)+16)
 	for _, warps := range [...]int{16, 12, 8} {
 		ringsAt := CeilDiv(sumsAt+(tiles+warps)*rows*pack.TileRows*4, 128) * 128
-		if ringsAt+warps*stages*format.RecordBytes <= card.BlockSharedBytes() {
-			return GemvPlan{int32(blocks), int32(warps), int32(sumsAt), int32(ringsAt)}, true
+		room := (card.BlockSharedBytes() - ringsAt) / (warps * format.RecordBytes)
+		if room < stages {
+			continue
 		}
+		if rows == 1 && room > stages && bits > 4 && bits < 16 {
+			stages++ // a fourth would only hold up the inputs
+		}
+		early := stages
+		if rows <= 2 {
+			early = 1 // the first row then arrives before the rest, and is prepared while that does
+		}
+		return GemvPlan{int32(blocks), int32(warps), int32(stages), int32(early), int32(sumsAt), int32(ringsAt)}, true
 	}
 	return p, false
 }

@@ -3,7 +3,7 @@
 // Bound   Memory, and for small matrices the wait between them.
 // Work    A block for each SM owns a few tiles of each matrix, and deals their records out evenly
 //         to its warps. Each warp streams its own through its own ring, which runs ahead into
-//         the next matrix while the blocks wait for each other. The first is fetched while the
+//         the next matrix while the blocks wait for each other. The first is begun while the
 //         previous kernel ends. What lies between two streams is on the step's critical
 //         path, so the launcher does the divisions, and all else is done before the wait.
 // Layout  choose.GemvFor divides shared memory: x, partial sums, rings.
@@ -33,6 +33,7 @@ struct GemvArgs {
   int count, rows;
   uint32_t warps_inverse;
   int blocks, warps;          // the warps are those that stream
+  int stages, early_stages;   // of a ring, and how many are fetched before the inputs
   int sums_at, rings_at;      // offsets in shared memory
   Link links[4];
 };
@@ -79,23 +80,24 @@ struct Cursor {
   }
 };
 
-// Narrow integers in small groups, such as GGUF's, are short of instructions, which Lone halves.
+// Lone has a better way than multiply_record only for integer codes.
 template <class Source>
-constexpr bool kGroupedIntegers = false;
-template <class T, int kBits>
-constexpr bool kGroupedIntegers<Records<T, Integer<T, kBits>>> = kBits < 8;
+constexpr bool kIntegerRecords = false;
+template <class T, int kBits, bool kUsual>
+constexpr bool kIntegerRecords<Records<T, Integer<T, kBits>, kUsual>> = true;
 
 template <class T, class Source>
 struct Gemv : Block<kGemvThreads, kWholeSM> {
   using Args = GemvArgs;
-  static constexpr int kStages = Source::kBits <= 4 ? 4 : 2;
+  // Only the widths between these leave the launcher a choice, of 2 or 3 stages.
+  static constexpr int kFixedStages = Source::kBits <= 4 ? 4 : Source::kBits == 16 ? 2 : 0;
   // The thread that stands for the block at barriers is among the last to have outputs.
   static constexpr int kWatcher = kThreads - 32;
 
   const Args& a;
   const Weights& format = a.links[0].w;
-  const int warp = shuffle(warp_id(), 0);
-  char* const ring = shared_memory<char>() + a.rings_at + warp * kStages * format.record_bytes;
+  const int warp = shuffle(warp_id(), 0), record_bytes = Source::record_bytes(format), stages = kFixedStages ? kFixedStages : a.stages;
+  char* const ring = shared_memory<char>() + a.rings_at + warp * stages * record_bytes;
   char* stage = ring;
   Cursor ahead = {format};
 
@@ -105,10 +107,18 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
   DEVICE float* slot(int index, int row) const { return &as<float>(shared_memory<char>() + a.sums_at) + (index * a.rows + row) * kTileRows; }
 
   DEVICE void refill() {
-    if (ahead.live) Source::fetch(ahead.w, stage, ahead.source, ahead.record);
+    Source::fetch(ahead.w, stage, ahead.source, ahead.record, ahead.live);
     commit_copies();
-    ahead.record++, stage += format.record_bytes;
-    if (stage == ring + kStages * format.record_bytes) stage = ring;
+    ahead.record++, stage += record_bytes;
+    if (stage == ring + stages * record_bytes) stage = ring;
+  }
+
+  DEVICE void fill(int count) {
+#pragma unroll 1
+    for (; count > 0; count--, ahead.run--) {
+      if (ahead.run == 0) ahead.next_run(a, warp);
+      refill();
+    }
   }
 
   // multiply takes that many records of one tile. Its inner loop ends only where a tile or a run does.
@@ -121,7 +131,8 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
       records -= count, ahead.run -= count;
 #pragma unroll 1
       for (const int end = ahead.record + count; ahead.record != end; x += kRecordCols) {
-        await_copies<kStages - 1>();
+        await_copies<kFixedStages == 4 ? 3 : 2>();
+        if (stages == 2) await_copies<1>();
         sync_warp();
         add(x);
         sync_warp();
@@ -143,7 +154,7 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
 
   DEVICE void stream(const Share& share, int records, const Half* row) {
     const int g = lane_id() / 4, t = lane_id() % 4;
-    if (kGroupedIntegers<Source> && a.rows == 1) {
+    if (kIntegerRecords<Source> && a.rows == 1) {
       return each_tile(share, records, [&](int index, int col, int count) {
         Lone<T, Source> sums;
         multiply(row + col, count, [&](const Half* x) { sums.add(format, stage, x); });
@@ -178,12 +189,14 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
 
   DEVICE void finish(const Link& link, const Finisher& own, int row) const {
     constexpr int kAtOnce = 8;
+    const int step = a.rows * kTileRows;
+    const float* from = slot(own.first_slot, row) + threadIdx.x % kTileRows;
     float sum = 0.f;
 #pragma unroll 1
-    for (int first = own.first_slot; first <= own.last_slot; first += kAtOnce) {
+    for (int left = own.last_slot - own.first_slot; left >= 0; left -= kAtOnce, from += kAtOnce * step) {
       float parts[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; i++) parts[i] = first + i <= own.last_slot ? slot(first + i, row)[threadIdx.x % kTileRows] : 0.f;
+      for (int i = 0; i < kAtOnce; i++) parts[i] = i <= left ? from[i * step] : 0.f;
 #pragma unroll
       for (float part : parts) sum += part;
     }
@@ -206,9 +219,11 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
     const Link& link = a.links[index];
     const Share share(a, link, warp);
     const Finisher own(link, share);
-    const GemvRows<T> rows(link.inputs, a.rows, link.w.k, link.records * kRecordCols);
+    GemvRows<T> rows(link.inputs, a.rows, link.w.k, link.records * kRecordCols);
     await_link(index);
     if (index == a.count - 1) release_next();
+    rows.fetch(0, rows.first);
+    if (index == 0) fill(stages - a.early_stages);
     rows.load();
     stream(share, link.records, rows.row_at(min(lane_id() / 4, a.rows - 1)));
     sync_block();
@@ -218,11 +233,7 @@ struct Gemv : Block<kGemvThreads, kWholeSM> {
 
   static DEVICE void run(const Args& a) {
     Gemv block(a);
-#pragma unroll 1
-    for (int i = 0; i < kStages; i++, block.ahead.run--) {
-      if (block.ahead.run == 0) block.ahead.next_run(a, block.warp);
-      block.refill();
-    }
+    block.fill(a.early_stages);
 #pragma unroll 1
     for (int index = 0;; index++) {
       block.run_link(index);

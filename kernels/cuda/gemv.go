@@ -68,6 +68,9 @@ func (q *Queue) finishChain() {
 	}
 	q.chain.count = 0
 	plan, _ := choose.GemvFor(q.card, shapes...)
+	if q.chain.links[0].sum.out != 0 { // a sum reads its own inputs, which would wait for all stages anyway
+		plan.EarlyStages = plan.Stages
+	}
 	a := gemvArgs{q.scratch.Arrivals, int32(len(shapes)), int32(shapes[0].Rows), inverse(int(plan.Warps)), plan, q.chain.links}
 	for i, s := range shapes {
 		link, units, records := &a.links[i], int32(s.GemvUnits()), choose.CeilDiv(s.K, pack.RecordCols)

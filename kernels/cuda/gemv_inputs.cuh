@@ -32,6 +32,7 @@ struct GemvRows {
   GemvShared& shared = *shared_memory<GemvShared>();
   const int rows, k, width, first = threadIdx.x * 8;
   float norm[kHeld][8] = {};
+  uint4 held[kAtOnce];  // the last that was fetched
 
   // Only weights are read here, so it need not await the product before.
   DEVICE GemvRows(const GemvInputs& inputs, int row_count, int columns, int padded) : from(inputs), rows(row_count), k(columns), width(padded) {
@@ -94,13 +95,30 @@ struct GemvRows {
 
   DEVICE float2 over_row(int row, float2 seen) const { return reduce_block<kGemvThreads / 32>(seen, SumAndMax{}, shared.scratch[row % 2]); }
 
-  DEVICE void normalise(int row) const {
-    float v[kHeld][8] = {};
+  // fetch starts to read this thread's columns from col on, as they lie. Row 0's first are left to the caller of load.
+  DEVICE void fetch(int row, int col) {
+    const char* const x = static_cast<const char*>(in.x) + (row * k + col) * (in.norm ? 4 : 2);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; i++) held[i] = {};
+    if (in.norm) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; i++) {
+        if (col + i / 2 * kPass < k) held[i] = as<uint4>(x + 4 * (i / 2 * kPass) + i % 2 * 16);
+      }
+    } else if (!from.sum.out) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; i++) {
+        if (col + i * kPass < k) held[i] = as<uint4>(x + 2 * i * kPass);
+      }
+    }
+  }
+
+  DEVICE void normalise(int row) {
+    if (row > 0) fetch(row, first);
+    float v[kHeld][8];
     float2 seen = {};
 #pragma unroll
-    for (int i = 0; i < kHeld; i++) {
-      if (first + i * kPass < k) load8(v[i], static_cast<const float*>(in.x) + row * k + first + i * kPass);
-    }
+    for (int i = 0; i < kHeld; i++) load8(v[i], reinterpret_cast<const float*>(&held[2 * i]));
 #pragma unroll
     for (int i = 0; i < kHeld; i++) {
       if (i * kPass >= k) break;
@@ -119,34 +137,45 @@ struct GemvRows {
     if (threadIdx.x == 0) shared.scales[row] = end.scale;
   }
 
-  // copy goes through registers, since awaiting a copy would await the rings too.
-  DEVICE void copy(int row) const {
+  // copy goes through registers, since awaiting a copy would await the stages that are fetched after it too.
+  DEVICE void copy(int row) {
 #pragma unroll 1
     for (int col = first; col < width; col += kAtOnce * kPass) {
-      uint4 values[kAtOnce] = {}, places[kAtOnce];
+      if (row > 0 || col > first) fetch(row, col);
+      uint4 places[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; i++) {
-        if (col + i * kPass < k) values[i] = as<uint4>(static_cast<const Half*>(in.x) + row * k + col + i * kPass);
         if (col + i * kPass < width && from.places) places[i] = as<uint4>(from.places + col + i * kPass);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; i++) {
-        if (col + i * kPass < width && !from.places) as<uint4>(row_at(row) + col + i * kPass) = values[i];
+        if (col + i * kPass < width && !from.places) as<uint4>(row_at(row) + col + i * kPass) = held[i];
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce && from.places; i++) {
-        if (col + i * kPass < width) scatter(row_at(row), places[i], values[i]);
+        if (col + i * kPass < width) scatter(row_at(row), places[i], held[i]);
       }
     }
   }
 
-  // round_held is copy and refine in one pass, for a row that is only rounded and that the threads can hold.
-  DEVICE void round_held(int row) const {
-    uint4 held[kAtOnce] = {};
-#pragma unroll
-    for (int i = 0; i < kAtOnce; i++) {
-      if (first + i * kPass < k) held[i] = as<uint4>(static_cast<const Half*>(in.x) + row * k + first + i * kPass);
+  // copy_all has all of many rows on their way at once. They follow the rings, so awaiting those costs nothing.
+  DEVICE void copy_all() {
+    const int direct = from.places || rows <= 2 ? rows : 1;
+#pragma unroll 1
+    for (int row = direct; row < rows; row++) {
+#pragma unroll 1
+      for (int col = first; col < width; col += kPass) copy_async(row_at(row) + col, static_cast<const Half*>(in.x) + (col < k ? row * k + col : 0), col < k);
     }
+#pragma unroll 1
+    for (int row = 0; row < direct; row++) copy(row);
+    if (direct == rows) return;
+    commit_copies();
+    await_copies<0>();
+  }
+
+  // round_held is copy and refine in one pass, for a row that is only rounded and that the threads can hold.
+  DEVICE void round_held(int row) {
+    if (row > 0) fetch(row, first);
     // Sizes compare as integers, and those that are not finite are the largest.
     uint32_t top = 0;
 #pragma unroll
@@ -195,7 +224,7 @@ struct GemvRows {
     return end.scale;
   }
 
-  DEVICE void load() const {
+  DEVICE void load() {
     if (in.norm) {
 #pragma unroll 1
       for (int row = 0; row < rows; row++) normalise(row);
@@ -206,14 +235,14 @@ struct GemvRows {
       for (int row = 0; row < rows; row++) round_held(row);
       return sync_block();
     }
-#pragma unroll 1
-    for (int row = 0; row < rows; row++) {
-      if (!from.sum.out) {
-        copy(row);
-        continue;
-      }
+    if (from.sum.out) {
       // Every block works out the whole sum, which costs less than a launch, and the first stores it.
-      from.sum.add<kGemvThreads>(row, k, width, blockIdx.x == 0, &shared.scratch[1][0].x, [&](int col, float (&v)[8]) { place(row, col, narrow8<T>(v)); });
+#pragma unroll 1
+      for (int row = 0; row < rows; row++) {
+        from.sum.add<kGemvThreads>(row, k, width, blockIdx.x == 0, &shared.scratch[1][0].x, [&](int col, float (&v)[8]) { place(row, col, narrow8<T>(v)); });
+      }
+    } else {
+      copy_all();
     }
 #pragma unroll 1
     for (int row = 0; row < rows; row++) {

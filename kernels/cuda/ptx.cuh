@@ -114,6 +114,13 @@ DEVICE void copy_async(void* to, const void* from, bool valid) {
                : "memory");
 }
 
+// copy_async_if spares the branch that the compiler would put around each copy.
+DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool valid) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(shared_address(to)),
+               "l"(from), "r"(valid ? 16 : 0), "r"(int{wanted})
+               : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // await_copies waits until at most kPending of this thread's groups are unfinished.

@@ -6,9 +6,10 @@
 // so a lane feeds the tensor core those columns, and the same ones of x.
 //
 // A source of weights has
-//   fetch      one warp starts to copy a record
-//   unpack     a lane's share of a chunk, as pairs of 16-bit weights
-//   row_scale  the fp32 factor that a row's sums still lack
+//   record_bytes  its size in shared memory, as a constant where that is possible
+//   fetch         one warp starts to copy a record, if it is wanted
+//   unpack        a lane's share of a chunk, as pairs of 16-bit weights
+//   row_scale     the fp32 factor that a row's sums still lack
 #pragma once
 
 #include "common.cuh"
@@ -150,12 +151,14 @@ template <class T, class Code, bool kUsual = false>
 struct Records {
   static constexpr int kBits = Code::kBits, kChunkBytes = 128 * kBits;
 
-  static DEVICE void fetch(const Weights& w, char* to, int tile, int record) {
+  static DEVICE int record_bytes(const Weights& w) { return kUsual ? 2 * kChunkBytes + 3 * kTileRows : w.record_bytes; }
+
+  static DEVICE void fetch(const Weights& w, char* to, int tile, int record, bool wanted = true) {
     const int first = lane_id() * 16;
-    const char* from = w.at + int64_t{tile} * w.pitch + (record * w.record_bytes + first);
+    const char* from = w.at + int64_t{tile} * w.pitch + static_cast<uint32_t>(record * record_bytes(w) + first);
 #pragma unroll
     for (int at = 0; at < 2 * kChunkBytes + 512; at += 512) {
-      if (at + 512 <= 2 * kChunkBytes || at + first < w.record_bytes) copy_async(to + first + at, from + at, true);
+      copy_async_if(wanted && (at + 512 <= 2 * kChunkBytes || at + first < record_bytes(w)), to + first + at, from + at, true);
     }
   }
 
@@ -206,17 +209,19 @@ template <int kWidth>
 struct RowMajor {
   static constexpr int kBits = kWidth, kRowBytes = kRecordCols * kBits / 8;
 
+  static DEVICE int record_bytes(const Weights&) { return kTileRows * kRowBytes; }
+
   // place swaps pieces of the odd rows, which spreads the lanes over all banks of shared memory.
   static DEVICE int place(int row, int byte) { return row * kRowBytes + (byte ^ row % 2 * (kBits == 8 ? 64 : 16)); }
 
-  static DEVICE void fetch(const Weights& w, char* to, int tile, int record) {
+  static DEVICE void fetch(const Weights& w, char* to, int tile, int record, bool wanted = true) {
     constexpr int kLanes = kRowBytes / 16, kAtOnce = 32 / kLanes;
     const int byte = lane_id() % kLanes * 16, first = lane_id() / kLanes, last = w.n - 1 - tile * kTileRows;
     const bool valid = record * kRowBytes + byte < w.k * (kBits / 8);
     const char* from = w.at + int64_t{tile} * kTileRows * w.pitch + (valid ? record * kRowBytes + byte : 0);
 #pragma unroll
     for (int row = 0; row < kTileRows; row += kAtOnce) {
-      copy_async(to + place(first, byte) + row * kRowBytes, from + min(first + row, last) * w.pitch, valid);
+      copy_async_if(wanted, to + place(first, byte) + row * kRowBytes, from + min(first + row, last) * w.pitch, valid);
     }
   }
 

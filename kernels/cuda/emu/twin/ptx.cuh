@@ -123,6 +123,10 @@ __attribute__((noinline)) inline void copy_async(void* to, const void* from, boo
   emu::current->copies.push_back({to, valid ? aligned16(from) : nullptr, emu::current->commits});
 }
 
+inline void copy_async_if(bool wanted, void* to, const void* from, bool valid) {
+  if (wanted) copy_async(to, from, valid);
+}
+
 inline void commit_copies() { emu::current->commits++; }
 
 template <int kPending>
