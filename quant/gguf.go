@@ -4,14 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"io"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/llmd/llmd/quant/gguf"
 )
@@ -143,6 +141,15 @@ func (g *GGUF) Shape(name string) []int {
 }
 
 func (g *GGUF) Matrix(module string, rows, cols int) (Matrix, error) {
+	return g.matrix(module, rows, cols, matrixSeed)
+}
+
+func (g *GGUF) Table(module string, rows, cols int) (Matrix, error) {
+	return g.matrix(module, rows, cols, tableSeed)
+}
+
+// matrix uses the seed only for weights that it makes up.
+func (g *GGUF) matrix(module string, rows, cols int, seed uint64) (Matrix, error) {
 	name := module + ".weight"
 	readable := append(slices.Clone(floats), slices.Sorted(maps.Keys(blockTypes))...)
 	if t := g.tensors[name]; t != nil && !slices.Contains(readable, t.dtype) {
@@ -158,22 +165,13 @@ func (g *GGUF) Matrix(module string, rows, cols int) (Matrix, error) {
 	}
 	switch {
 	case isPacked && g.noise != nil:
-		key := sampleKey{kind.layout, cols}
-		if g.noise.samples[key] == nil {
-			g.noise.samples[key] = sync.OnceValue(func() []byte { return RandomRows(key.Layout, sampleRows, cols, 1) })
-		}
-		return sampled{&packed{layout: kind.layout, rows: rows, cols: cols}, g.noise.samples[key], uint64(crc32.ChecksumIEEE([]byte(module)))}, nil
+		return g.noise.sample(seed, module, &packed{layout: kind.layout, rows: rows, cols: cols}), nil
 	case isPacked:
 		return blockMatrix{kind, t, g.types[name], rows, cols}, nil
 	case g.noise != nil:
-		m, _ := g.noise.Table(module, rows, cols) // which cannot fail
-		return Convert(m, floatTypes[t.dtype]), nil
+		return Convert(g.noise.dense(seed, module, rows, cols), floatTypes[t.dtype]), nil
 	}
 	return dense{t, floatTypes[t.dtype], rows, cols}, nil
-}
-
-func (g *GGUF) Table(module string, rows, cols int) (Matrix, error) {
-	return g.Matrix(module, rows, cols)
 }
 
 func (g *GGUF) Vector(name string, shape ...int) (Matrix, error) {

@@ -14,6 +14,8 @@ const (
 	// randomDeviation is what transformers initialises these models with.
 	randomDeviation = 0.02
 	sampleRows      = 64
+	// Tables have their own noise, or a head would hold many rows of the embeddings.
+	matrixSeed, tableSeed = 1, 2
 )
 
 // Random returns a source that makes up any weight in this format, for benchmarks.
@@ -23,7 +25,7 @@ func (f Format) Random(t DType) Source {
 	r := &random{checkpoint: newCheckpoint("", f), one: make([]byte, t.Size()), samples: map[sampleKey]func() []byte{}}
 	r.madeUp, r.headersOnly = t, true
 	t.Encode(r.one, []float32{1})
-	r.noise, r.tableNoise = noise(t, 1), noise(t, 2)
+	r.noise = map[uint64]func() []byte{matrixSeed: noise(t, matrixSeed), tableSeed: noise(t, tableSeed)}
 	return r
 }
 
@@ -43,49 +45,53 @@ func noise(t DType, seed uint64) func() []byte {
 // random takes its layouts from a checkpoint that has whatever tensors the format asks for.
 type random struct {
 	*checkpoint
-	// Tables have their own noise, or a large head would hold many rows of the embeddings.
-	noise, tableNoise func() []byte
-	one               []byte
-	samples           map[sampleKey]func() []byte
+	noise   map[uint64]func() []byte // by seed
+	one     []byte
+	samples map[sampleKey]func() []byte
 }
 
 type sampleKey struct {
 	Layout
 	cols int
+	seed uint64
 }
 
 func (r *random) Matrix(module string, rows, cols int) (Matrix, error) {
 	if r.format.method == nil {
-		return r.dense(r.noise, module, rows, cols), nil
+		return r.dense(matrixSeed, module, rows, cols), nil
 	}
 	if quantises, err := r.format.method.quantises(module); err != nil {
 		return nil, err
 	} else if !quantises {
-		return r.dense(r.noise, module, rows, cols), nil
+		return r.dense(matrixSeed, module, rows, cols), nil
 	}
 	p, err := r.packed(module, rows, cols)
 	if err != nil {
 		return nil, err
 	}
-	key := sampleKey{p.layout, cols}
+	return r.sample(matrixSeed, module, p), nil
+}
+
+func (r *random) sample(seed uint64, module string, p *packed) Matrix {
+	key := sampleKey{p.layout, p.cols, seed}
 	if r.samples[key] == nil {
-		r.samples[key] = sync.OnceValue(func() []byte { return RandomRows(key.Layout, sampleRows, cols, 1) })
+		r.samples[key] = sync.OnceValue(func() []byte { return RandomRows(key.Layout, sampleRows, p.cols, seed) })
 	}
-	return sampled{p, r.samples[key], uint64(crc32.ChecksumIEEE([]byte(module)))}, nil
+	return sampled{p, r.samples[key], uint64(crc32.ChecksumIEEE([]byte(module)))}
 }
 
 func (r *random) Table(module string, rows, cols int) (Matrix, error) {
-	return r.dense(r.tableNoise, module, rows, cols), nil
+	return r.dense(tableSeed, module, rows, cols), nil
 }
 
-func (r *random) dense(pattern func() []byte, module string, rows, cols int) Matrix {
-	return tiled{pattern, r.madeUp, int(crc32.ChecksumIEEE([]byte(module))), rows, cols}
+func (r *random) dense(seed uint64, module string, rows, cols int) Matrix {
+	return tiled{r.noise[seed], r.madeUp, int(crc32.ChecksumIEEE([]byte(module))), rows, cols}
 }
 
 func (r *random) Vector(name string, shape ...int) (Matrix, error) {
 	length := valuesIn(shape)
 	if strings.HasSuffix(name, ".bias") {
-		return r.dense(r.noise, name, 1, length), nil
+		return r.dense(matrixSeed, name, 1, length), nil
 	}
 	return tiled{func() []byte { return r.one }, r.madeUp, 0, 1, length}, nil
 }
