@@ -157,7 +157,7 @@ func (w *mistralWriter) prepare(r Request) error {
 	if effort != "" && !slices.Contains(w.Efforts, effort) {
 		return fmt.Errorf("%w: the model has no reasoning effort %.40q; use %.200s", ErrBadRequest, effort, strings.Join(w.Efforts, " or "))
 	} else if effort != "" {
-		w.settings = `{"reasoning_effort": ` + jsonString(effort) + "}"
+		w.settings = `{"reasoning_effort": ` + reply.Quote(effort) + "}"
 	}
 	return nil
 }
@@ -255,9 +255,9 @@ func (w *mistralWriter) calls(calls []ToolCall) {
 		arguments, id := jsonOrString(call.Arguments), mistralID(call.ID)
 		if w.Version < withNamedCalls {
 			if id != "" && w.Version >= withCallIDs {
-				arguments += `, "id": ` + jsonString(id)
+				arguments += `, "id": ` + reply.Quote(id)
 			}
-			objects = append(objects, `{"name": `+jsonString(call.Name)+`, "arguments": `+arguments+"}")
+			objects = append(objects, `{"name": `+reply.Quote(call.Name)+`, "arguments": `+arguments+"}")
 			continue
 		}
 		w.control("[TOOL_CALLS]")
@@ -279,9 +279,9 @@ func (w *mistralWriter) result(m Message) {
 	w.control("[TOOL_RESULTS]")
 	switch {
 	case w.Version < withCallIDs:
-		content = `[{"name": ` + jsonString(m.Name) + `, "content": ` + jsonOrString(content) + "}]"
+		content = `[{"name": ` + reply.Quote(m.Name) + `, "content": ` + jsonOrString(content) + "}]"
 	case w.Version < withSystemTurns:
-		content = `{"content": ` + jsonOrString(content) + `, "call_id": ` + jsonString(id) + "}"
+		content = `{"content": ` + jsonOrString(content) + `, "call_id": ` + reply.Quote(id) + "}"
 	case w.Version < withToolsFirst:
 		w.text(id)
 		w.control("[TOOL_CONTENT]")

@@ -6,6 +6,8 @@ import (
 	"io"
 	"slices"
 	"strings"
+
+	"github.com/llmd/llmd/daemon/reply"
 )
 
 // Quoted passes through quote the text that others may have written, so that none of it can end
@@ -49,7 +51,7 @@ func quoteJSON(text string, quote func(string) string) string {
 		plain, _ := jsontext.AppendUnquote(nil, spelled) // the decoder has checked it
 		if changed := quote(string(plain)); len(changed) != len(plain) {
 			end := int(dec.InputOffset())
-			quoted.WriteString(text[done:end-len(spelled)] + jsonString(changed))
+			quoted.WriteString(text[done:end-len(spelled)] + reply.Quote(changed))
 			done = end
 		}
 	}

@@ -8,6 +8,8 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+
+	"github.com/llmd/llmd/daemon/reply"
 )
 
 // notANumber stands for Python's NaN while a text is parsed. No writer spells a zero so.
@@ -41,12 +43,7 @@ func jsonOrString(text string) string {
 	} else if value, ok := respell(text); ok {
 		return value
 	}
-	return jsonString(text)
-}
-
-func jsonString(text string) string {
-	quoted, _ := jsontext.AppendQuote(nil, text) // it replaces what is not UTF-8
-	return string(quoted)
+	return reply.Quote(text)
 }
 
 func respellValue(dec *jsontext.Decoder) (_ string, ok bool) {
@@ -56,7 +53,7 @@ func respellValue(dec *jsontext.Decoder) (_ string, ok bool) {
 	}
 	switch token.Kind() {
 	case '"':
-		return jsonString(token.String()), true
+		return reply.Quote(token.String()), true
 	case '0':
 		return respellNumber(token.String()), true
 	case '[':

@@ -73,7 +73,7 @@ func (p *Parser) gemmaKey(write func(string)) bool {
 	if p.sees(gemmaQuote) || p.sees(`"`) {
 		p.gemmaString(write)
 	} else {
-		write(quote(strings.TrimSpace(p.span(func(b byte) bool { return strings.IndexByte(":{}<", b) < 0 }))))
+		write(Quote(strings.TrimSpace(p.span(func(b byte) bool { return strings.IndexByte(":{}<", b) < 0 }))))
 	}
 	write(": ")
 	return p.acceptAfterSpace(":")

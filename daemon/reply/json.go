@@ -147,13 +147,14 @@ func unquote(value string) string {
 	return string(text)
 }
 
-func quote(text string) string {
+// Quote returns text as a JSON string.
+func Quote(text string) string {
 	quoted, _ := jsontext.AppendQuote(nil, text) // it replaces what is not UTF-8
 	return string(quoted)
 }
 
-// escape is quote without the quotation marks.
+// escape is Quote without the quotation marks.
 func escape(text string) string {
-	quoted := quote(text)
+	quoted := Quote(text)
 	return quoted[1 : len(quoted)-1]
 }

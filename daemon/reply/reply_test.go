@@ -187,7 +187,7 @@ func FuzzArguments(f *testing.F) {
 	f.Add("}\"\\ </tool_call>\n\t😀 [TOOL_CALLS]")
 	f.Fuzz(func(t *testing.T, value string) {
 		value = strings.ToValidUTF8(value, "?")
-		object := `{"text": ` + quote(value) + "}"
+		object := `{"text": ` + Quote(value) + "}"
 		replies := map[Syntax]string{
 			Hermes: `<tool_call>{"name": "edit", "arguments": ` + object + "}</tool_call>", Llama: `{"name": "edit", "parameters": ` + object + "}",
 			MistralList: `[TOOL_CALLS][{"name": "edit", "arguments": ` + object + "}]", MistralArgs: "[TOOL_CALLS]edit[ARGS]" + object,

@@ -27,7 +27,7 @@ func (p *Parser) xmlCall(marked bool) bool {
 		if !p.try(func() bool { key = p.parameterName(); return key != "" }) {
 			break
 		}
-		p.emit(Arguments, separator+quote(key)+": ")
+		p.emit(Arguments, separator+Quote(key)+": ")
 		if !p.parameter(schema.property(key), tool.Held) {
 			return true
 		}
@@ -105,7 +105,7 @@ func typed(text, kinds string) string {
 	}
 	kind := jsontext.Value(value).Kind()
 	if !json.Valid([]byte(value)) || kind == '"' || strings.Contains(kinds, `"`) && !strings.ContainsRune(kinds, rune(kind)) {
-		return quote(text)
+		return Quote(text)
 	}
 	return value
 }

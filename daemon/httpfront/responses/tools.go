@@ -11,6 +11,7 @@ import (
 	"github.com/llmd/llmd/daemon/fault"
 	"github.com/llmd/llmd/daemon/httpfront/agent"
 	"github.com/llmd/llmd/daemon/pipeline"
+	"github.com/llmd/llmd/daemon/reply"
 )
 
 // Templates know only functions. So a custom tool becomes a function of one
@@ -102,7 +103,7 @@ func (r *request) offerOne(d *agent.Draft, t tool, field string, namespace *tool
 func (t *tool) asFunction(d *agent.Draft, f *pipeline.Tool) {
 	pattern := ""
 	if t.Format.Syntax == "regex" {
-		pattern, f.Strict = `, "pattern": `+quote("^(?:"+t.Format.Definition+")$"), true
+		pattern, f.Strict = `, "pattern": `+reply.Quote("^(?:"+t.Format.Definition+")$"), true
 	} else if t.Format.Definition != "" {
 		f.Description += "\n\nThe input must follow this grammar:\n" + t.Format.Definition
 		d.Skip("tools.format:" + t.Format.Syntax)
@@ -111,12 +112,7 @@ func (t *tool) asFunction(d *agent.Draft, f *pipeline.Tool) {
 		pattern + `}}, "required": ["input"], "additionalProperties": false}`
 }
 
-func quote(text string) string {
-	quoted, _ := jsontext.AppendQuote(nil, text) // it replaces what is not UTF-8
-	return string(quoted)
-}
-
-func customArguments(input string) string { return `{"input": ` + quote(input) + "}" }
+func customArguments(input string) string { return `{"input": ` + reply.Quote(input) + "}" }
 
 // customInput takes the one string of the arguments, whatever the model called it.
 // Other arguments go to the tool as they are, and its complaint to the model.
