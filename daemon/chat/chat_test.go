@@ -130,6 +130,17 @@ func TestToolsReachTheTemplateUnchanged(t *testing.T) {
 	}
 }
 
+func TestIntegersBeyondInt64KeepTheirDigits(t *testing.T) {
+	const arguments, tools = `{"id": 123456789012345678901234567890, "ids": [-9223372036854775809]}`, `[{"maximum": 18446744073709551615}]`
+	tpl := fromSource(t, "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{{ m.n }}"+
+		"{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{{ call.function.arguments.id }}{% endfor %}{% endfor %}")
+	r := Request{Tools: []byte(tools), Messages: []Message{
+		{Role: "user", Fields: []byte(`{"n": 9223372036854775808}`)},
+		{Role: "assistant", ToolCalls: []ToolCall{{ID: "a", Name: "f", Arguments: arguments}}},
+	}}
+	expect(t, tpl, r, tools+"9223372036854775808"+arguments+"123456789012345678901234567890")
+}
+
 func TestNoToolsIsNone(t *testing.T) {
 	tpl := fromSource(t, "{{ bos_token }}{{ tools }} {{ documents }}")
 	for _, tools := range []string{"", "null", " [] "} {

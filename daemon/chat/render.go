@@ -24,6 +24,8 @@ func (r renderer) render(j *job) (out outcome) {
 			out = outcome{Status: failed, Text: fmt.Sprintf("%.300q", fmt.Sprint(cause))}
 		}
 	}()
+	wide := standIns{}
+	wide.narrow(&j.Request)
 	vars, err := variables(j)
 	if err != nil {
 		return outcome{Status: badRequest, Text: err.Error()}
@@ -49,9 +51,9 @@ func (r renderer) render(j *job) (out outcome) {
 
 	text, err := r[source].RenderValues(vars)
 	if refusal, ok := errors.AsType[*RaisedError](err); ok {
-		return outcome{Status: raised, Text: fmt.Sprintf("%.1000s", refusal.Message)}
+		return outcome{Status: raised, Text: fmt.Sprintf("%.1000s", wide.widen(refusal.Message))}
 	}
-	switch {
+	switch text = wide.widen(text); {
 	case err != nil:
 		return outcome{Status: failed, Text: fmt.Sprintf("%.300q", err)}
 	case len(text) > maxTextBytes:

@@ -11,6 +11,7 @@ CONTEXT = {
     "messages": [{"role": "system", "content": " Be brief.\n"}, {"role": "user", "content": "Héllo <b>世界</b>"}],
     "data": {"z": [1, 2.5, None, True], "a": {"k": "it's"}, "f": [1.0, 1e-7, 1e22, -0.0], "e": {}},
     "padded": "\x1c\xa0 a b \x1f\u3000",
+    "wide": {"n": [2**63 - 1, 2**63, -(2**63), -(2**63) - 1, 2**63, 10**40 + 1, 1e30], "s": str(2**64), "id": 2**64},
     "odd": ["q'\"\n\t\\", "\x00\x7f\xa0\u200bé😀"],
 }
 
@@ -21,6 +22,8 @@ SOURCES = {
     "break and continue": "{% for i in range(9) %}{% if i == 1 %}{% continue %}{% elif i > 3 %}{% break %}{% endif %}"
     "{{ i }}{% endfor %}",
     "values print as Python's": "{{ data }} {{ missing }} {{ data.missing }} {{ none }} {{ data | string }}",
+    "integers beyond int64": "{{ wide }} {{ wide | tojson }} {{ wide.id }} {{ wide.id | string }} {{ 'a' ~ wide.id }}"
+    "{{ wide.id is number }} {{ wide.id is string }} {{ wide.n[1] == wide.n[4] }} {{ wide.n[3] < 0 }}",
     "escapes": "{{ odd[:1] }} {{ odd | tojson }}",
     "tojson": "{{ data | tojson }} {{ messages | tojson(indent=2) }} {{ messages | tojson(ensure_ascii=true) }}"
     "{{ data | tojson(separators=(',', ':'), sort_keys=true) }}",
