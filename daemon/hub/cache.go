@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -100,6 +101,28 @@ func (c cache) model(commit string) (Snapshot, error) {
 		}
 	}
 	return snap, nil
+}
+
+// leftBehind returns the whole copy that was fetched last, among the commits that no ref names.
+// A repository's GGUF files and safetensors share their refs, so fetching one moves them for all.
+func (c cache) leftBehind() (last Snapshot, found bool) {
+	named := map[string]bool{}
+	_ = fs.WalkDir(os.DirFS(filepath.Join(c.dir, "refs")), ".", func(revision string, _ fs.DirEntry, _ error) error {
+		named[c.commitOf(revision)] = true
+		return nil
+	})
+	var fetched time.Time
+	commits, _ := os.ReadDir(c.file("", "")) // what cannot be read is not cached
+	for _, commit := range commits {
+		snap, err := c.model(commit.Name())
+		if err != nil || named[snap.Commit] {
+			continue
+		}
+		if info, err := os.Lstat(snap.Path()); err == nil && !info.ModTime().Before(fetched) {
+			last, fetched, found = snap, info.ModTime(), true
+		}
+	}
+	return last, found
 }
 
 func (c cache) setRef(revision, commit string) error {

@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
 
 func (h *fakeHub) list(w http.ResponseWriter, r *http.Request) {
@@ -90,5 +92,52 @@ func TestHeadersOfAGGUFFileLeaveItsEndHollow(t *testing.T) {
 	got, err := os.ReadFile(snap.Path())
 	if err != nil || len(got) != len(repo[snap.File]) || !strings.HasPrefix(string(got), ggufFile(firstRead, "")) || got[len(got)-1] != 0 || snap.Size != int64(len(got)) {
 		t.Errorf("got %d bytes, %+v, %v", len(got), snap, err)
+	}
+}
+
+// pull returns the commit that a name comes to, or "" if it fails.
+func (h *fakeHub) pull(name string) string {
+	ref, _ := ParseRef(testRef.Repo + name) // Fetch checks it again
+	snap, _ := h.client.Fetch(h.t.Context(), ref, Options{})
+	return snap.Commit
+}
+
+func TestAModelOutlivesThePullOfAnotherTagAtALaterCommit(t *testing.T) {
+	repo := wholeModel()
+	repo["m-Q4_0.gguf"], repo["m-Q5_0.gguf"], repo["m-Q8_0.gguf"] = "4", "5", "8"
+	h := newHub(t, repo)
+	first := h.pull("")
+	h.pull(":Q4_0")
+	earlier := []unix.Timeval{{Sec: 1}, {Sec: 1}}
+	if err := unix.Lutimes(filepath.Join(h.client.CacheDir, "models--org--model/snapshots", first, "m-Q4_0.gguf"), earlier); err != nil {
+		t.Fatal(err)
+	}
+	second := h.push("main", repo)
+	h.pull(":Q4_0")
+	h.push("refs/pr/1", repo)
+	h.pull(":Q4_0@refs/pr/1")
+	h.pull(":Q5_0@refs/pr/1")
+	third := h.push("main", repo)
+	h.pull(":Q8_0")
+
+	h.hub.Close()
+	for _, h.client.Offline = range []bool{false, true} {
+		for name, want := range map[string]string{"": first, ":Q4_0": second, ":Q8_0": third, ":Q5_0": "", ":Q4_0@" + third: "", ":Q4_0@v2": ""} {
+			if got := h.pull(name); got != want {
+				t.Errorf("%q, offline %t: got the commit %q, want %q", name, h.client.Offline, got, want)
+			}
+		}
+		if snap, _ := h.client.Fetch(t.Context(), Ref{Repo: testRef.Repo, Tag: "Q4_0"}, Options{}); len(snap.Notes) != 1 {
+			t.Errorf("offline %t: the notes are %q", h.client.Offline, snap.Notes)
+		}
+	}
+}
+
+func TestATagThatWasLeftBehindCatchesUpOnline(t *testing.T) {
+	h := newHub(t, files{"m-Q4_0.gguf": "old"})
+	h.pull(":Q4_0")
+	moved := h.push("main", files{"m-Q4_0.gguf": "new", "m-Q8_0.gguf": "8"})
+	if h.pull(":Q8_0") != moved || h.pull(":Q4_0") != moved {
+		t.Error("a tag stayed at the commit before")
 	}
 }
