@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/llmd/llmd/ctl/client"
+	"github.com/llmd/llmd/schema"
 )
 
 // For help and completion. The daemon judges the values, and knows other spellings.
@@ -33,6 +34,7 @@ func (a *app) loadCommand() *cobra.Command {
 
 MODEL is a folder, a file, or a hub name: org/name or org/name@revision.
 For a GGUF file on the hub, add the end of its name: org/name:Q4_K_M.
+A hub name may start with hf.co/ or https://huggingface.co/.
 The options have vLLM's names. A quantised checkpoint needs none of them.
 
 --name with a name that is in use swaps the model: new requests go to the new one,
@@ -124,7 +126,7 @@ func (a *app) addLoadFlags(cmd *cobra.Command, o *client.LoadOptions) *pflag.Fla
 func locate(model string) (string, client.HubAccess, error) {
 	if !isPath(model) {
 		access, err := client.HubAccessFromEnv()
-		return model, access, err
+		return schema.TrimHubHost(model), access, err
 	}
 	if rest, ok := strings.CutPrefix(model, "~/"); ok {
 		model = filepath.Join(os.Getenv("HOME"), rest)
@@ -137,6 +139,8 @@ func locate(model string) (string, client.HubAccess, error) {
 func isPath(model string) bool {
 	if _, err := os.Lstat(model); err == nil {
 		return true
+	} else if schema.TrimHubHost(model) != model {
+		return false
 	}
 	repo, _, _ := strings.Cut(model, "@")
 	return strings.IndexAny(model, "/.~") == 0 || strings.Count(repo, "/") > 1 || strings.HasSuffix(repo, ".json") ||

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"os"
 	"path/filepath"
 	"strings"
@@ -54,7 +55,7 @@ func saying(text string, finish schema.FinishReason) *fake.Daemon {
 func TestFlagsReachTheDaemon(t *testing.T) {
 	dir := t.TempDir()
 	t.Chdir(dir)
-	if err := os.MkdirAll("org/local", 0o700); err != nil {
+	if err := errors.Join(os.MkdirAll("org/local", 0o700), os.MkdirAll("hf.co/org/here", 0o700)); err != nil {
 		t.Fatal(err)
 	}
 	const userHi = `messages = [(role = "user", content = [(text = "hi")]` + noExtras + `)]`
@@ -77,6 +78,12 @@ func TestFlagsReachTheDaemon(t *testing.T) {
 		{line: "load org/tiny --load-in-8bit --keep-alive -1", want: []string{"loadIn8bit = true", "keepAliveSeconds = (value = -1)"}},
 		{line: "load org/tiny --load-in-smooth", want: []string{"loadInSmooth = true", "keepAliveSeconds = (unset = void)"}},
 		{line: "load org/local", want: []string{`model = "` + filepath.Join(dir, "org/local") + `"`, `token = ""`}},
+		{line: "load hf.co/org/tiny:Q4_K_M", want: []string{`model = "org/tiny:Q4_K_M"`, `token = "secret"`}},
+		{line: "load https://huggingface.co/org/local", want: []string{`model = "org/local"`}},
+		{line: "load HF.co/org/tiny@refs/pr/1", want: []string{`model = "org/tiny@refs/pr/1"`}},
+		{line: "load hf.co/tiny@refs/pr/1", want: []string{`model = "hf.co/tiny@refs/pr/1"`}},
+		{line: "load hf.co/org/here", want: []string{`model = "` + filepath.Join(dir, "hf.co/org/here") + `"`}},
+		{line: "load hf.com/org/tiny", want: []string{`model = "` + filepath.Join(dir, "hf.com/org/tiny") + `"`}},
 		{line: "load ./missing", want: []string{`model = "` + filepath.Join(dir, "missing") + `"`}},
 		{line: "pull org/tiny", want: []string{`pull(request = (model = "org/tiny", hub = (token = "secret"`}},
 		{line: "unload tiny", want: []string{`unload(name = "tiny", now = false)`}},

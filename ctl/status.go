@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/llmd/llmd/ctl/client"
+	"github.com/llmd/llmd/schema"
 )
 
 const (
@@ -107,6 +108,8 @@ func chooseModel(status *client.Status, name string) (string, error) {
 		return "", errors.New("no model is loaded; load one with: llmctl load MODEL")
 	case slices.Contains(names, name):
 		return name, nil
+	case schema.TrimHubHost(name) != name:
+		return chooseModel(status, schema.TrimHubHost(name))
 	case name != "":
 		return "", fmt.Errorf("no loaded model is called %.200q; choose one with -m: %s", name, strings.Join(names, ", "))
 	case len(names) > 1:

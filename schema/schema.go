@@ -11,6 +11,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strconv"
 
 	"capnproto.org/go/capnp/v3"
@@ -46,6 +47,13 @@ func Sockets() []string {
 	}
 	return []string{UserSocket(), SystemSocket}
 }
+
+// hubAddress needs two more parts after the host, since hf.co/name is itself an org/name.
+var hubAddress = regexp.MustCompile(`^(?i:(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co)/(\w[^/@]*/.*)$`)
+
+// TrimHubHost returns org/name for hf.co/org/name or https://huggingface.co/org/name,
+// which the hub's pages offer to paste. Any other name stays as it is.
+func TrimHubHost(name string) string { return hubAddress.ReplaceAllString(name, "$1") }
 
 // NewTransport carries RPC over conn. It buffers reads, and fails on a message
 // above [MaxMessageBytes].

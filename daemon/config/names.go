@@ -9,6 +9,7 @@ import (
 
 	"github.com/llmd/llmd/daemon/fault"
 	"github.com/llmd/llmd/daemon/hub"
+	"github.com/llmd/llmd/schema"
 )
 
 const (
@@ -64,8 +65,9 @@ func CleanSource(source string) (string, error) {
 	case filepath.IsAbs(source):
 		return filepath.Clean(source), nil
 	}
-	if _, err := hub.ParseRef(source); err != nil {
+	name := schema.TrimHubHost(source)
+	if _, err := hub.ParseRef(name); err != nil {
 		return "", fault.InvalidArgument.In("model", "%.200q is neither an absolute path nor a hub name; give a model's folder, or org/name[@revision]", source)
 	}
-	return source, nil
+	return name, nil
 }

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -95,4 +96,35 @@ func TestAGGUFFilesTokenizerIsRefusedBeforeTheDownloadAndInADryRun(t *testing.T)
 		t.Errorf("it downloaded %q", blobs)
 	}
 	d.llmctl("load", "org/m-GGUF:Q6_K", "--dry-run", "--load-format", "dummy")
+}
+
+func TestAHubNameMayStartWithTheHubsAddress(t *testing.T) {
+	const name = "org/m-GGUF:Q4_K_M"
+	h := newHome(t)
+	h.env = append(h.command("llmd").Env, "HF_HUB_OFFLINE=0", "HF_ENDPOINT="+ggufHub(t).URL)
+	config := filepath.Join(h.dir, "llmd.toml")
+	h.ok(os.WriteFile(config, []byte("[models.declared]\nmodel = 'huggingface.co/"+name+"'"), 0o600))
+	d := h.startAs(h.command(filepath.Join(bin, "llmd"), "--config", config))
+	d.llmctl("pull", "https://huggingface.co/"+name)
+	d.llmctl("gen", "-m", "declared", "abc", "--max-tokens", "1")
+	d.llmctl("load", "hf.co/"+name)
+	_, err := d.Load(t.Context(), client.LoadRequest{Model: "https://hf.co/" + name})
+	d.ok(err)
+	d.fails("the known ones are declared, "+name+"\n", "llmctl", "unload", "hf.co/org/other")
+	d.llmctl("chat", "-m", "hf.co/"+name)
+	d.fails("first unload declared and "+name, "llmctl", "rm", "hf.co/org/m-GGUF")
+	d.llmctl("unload", "hf.co/"+name)
+	d.stop(syscall.SIGTERM)
+
+	s := h.serve("huggingface.co/" + name + " --port 0")
+	for _, model := range []string{name, "hf.co/" + name, "huggingface.co/" + name} {
+		h.wantStatus(s.address, "", model, http.StatusOK)
+		card, err := http.Get("http://" + s.address + "/v1/models/" + model)
+		h.ok(err)
+		if h.ok(card.Body.Close()); card.StatusCode != http.StatusOK {
+			t.Errorf("the card of %s: %s", model, card.Status)
+		}
+	}
+	h.ok(s.cmd.Process.Signal(syscall.SIGTERM))
+	h.ok(s.cmd.Wait())
 }

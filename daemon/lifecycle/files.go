@@ -152,7 +152,7 @@ type Pulled struct{ Dir, Commit string }
 
 // Pull downloads a model, and checks and repairs the files that were cached.
 func (m *Manager) Pull(ctx context.Context, name string, say HubAccess, progress func(Progress)) (Pulled, error) {
-	snapshot, err := m.fromHub(ctx, (*hub.Client).Fetch, name, say, true, progress)
+	snapshot, err := m.fromHub(ctx, (*hub.Client).Fetch, schema.TrimHubHost(name), say, true, progress)
 	return Pulled{Dir: snapshot.Path(), Commit: snapshot.Commit}, err
 }
 

@@ -6,6 +6,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"path/filepath"
 	"sync"
@@ -23,6 +24,7 @@ import (
 	"github.com/llmd/llmd/daemon/state"
 	"github.com/llmd/llmd/daemon/store"
 	"github.com/llmd/llmd/engine/plan"
+	"github.com/llmd/llmd/schema"
 )
 
 // Config is what a Manager needs from its surroundings.
@@ -286,7 +288,7 @@ func (m *Manager) announce() {
 }
 
 func (m *Manager) find(name, field string) (*slot, error) {
-	switch s := m.named(name); {
+	switch s := cmp.Or(m.named(name), m.named(schema.TrimHubHost(name))); {
 	case m.life.Err() != nil:
 		return nil, errShutdown
 	case s != nil:

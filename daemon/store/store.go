@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/llmd/llmd/daemon/fault"
+	"github.com/llmd/llmd/schema"
 )
 
 // Store names the two folders, by absolute paths. Neither need exist.
@@ -110,7 +111,7 @@ func (s Store) find(name string) (Model, error) {
 	if err != nil {
 		return Model{}, err
 	}
-	clean := filepath.Clean(name)
+	clean := filepath.Clean(schema.TrimHubHost(name))
 	models = slices.DeleteFunc(models, func(m Model) bool { return !slices.Contains([]string{m.Name, m.Path, m.Source, m.Origin}, clean) })
 	switch len(models) {
 	case 0:

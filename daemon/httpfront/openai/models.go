@@ -2,11 +2,13 @@ package openai
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/llmd/llmd/daemon/fault"
 	"github.com/llmd/llmd/daemon/httpfront"
+	api "github.com/llmd/llmd/schema"
 )
 
 var started = time.Now()
@@ -49,9 +51,13 @@ func showModel(c *httpfront.Call) error {
 		return listModels(c)
 	}
 	var names []string
-	for _, card := range modelCards(c) {
-		if names = append(names, card.ID); card.ID == name {
-			return c.JSON(card)
+	cards := modelCards(c)
+	for _, card := range cards {
+		names = append(names, card.ID)
+	}
+	for _, spelling := range []string{name, api.TrimHubHost(name)} {
+		if i := slices.Index(names, spelling); i >= 0 {
+			return c.JSON(cards[i])
 		}
 	}
 	return fault.NotFound.In("model", "no model is called %.200q; the known ones are %s", name, cmp.Or(strings.Join(names, ", "), "none"))
