@@ -60,6 +60,7 @@ func (c Config) everythingCombines(t *testing.T) {
 		arithmetics = append(arithmetics, arithmetic{quant.BF16, false}, arithmetic{quant.F16, false})
 	}
 	t.Run("sandwiches", c.sandwichesCombine)
+	t.Run("phi", func(t *testing.T) { c.familyCombines(t, "phi3-long-window", arithmetic{quant.BF16, c.Options.Eager}, 1) })
 	for i, s := range c.stacks() {
 		t.Run(s.name(), func(t *testing.T) {
 			weights := map[*layer][]quant.Matrix{}
@@ -87,6 +88,13 @@ func (c Config) everythingCombines(t *testing.T) {
 			}
 		})
 	}
+}
+
+// familyCombines takes one of the built-in models through the cells.
+func (c Config) familyCombines(t *testing.T, name string, a arithmetic, turn int) {
+	f := builtIn(t, name)
+	c.Options.DType, c.Options.Eager, f.Length = string(a.dtype), a.eager, cellPrompt+cellDecoded
+	c.matchOn(c.open(t, f.checkpoint(t), cellRoom), f, c.cells(turn)...)
 }
 
 // stacks holds every kind of layer. For an emulated device it holds a few, in stacks of one.

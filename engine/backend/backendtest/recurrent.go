@@ -39,11 +39,7 @@ func (r *rig) carry(s *step.Step, sp span, all []span) {
 // past states that hold NaN, and through the losses that a load may add.
 func (c Config) recurrentStatesCombine(t *testing.T) {
 	for _, a := range thinned(c, []arithmetic{{quant.BF16, c.Options.Eager}, {quant.F16, true}}, 0) {
-		t.Run(a.name(), func(t *testing.T) {
-			c, f := c, builtIn(t, "qwen3.5")
-			c.Options.DType, c.Options.Eager, f.Length = string(a.dtype), a.eager, cellPrompt+cellDecoded
-			c.matchOn(c.open(t, f.checkpoint(t), cellRoom), f, c.cells(2)...)
-		})
+		t.Run(a.name(), func(t *testing.T) { c.familyCombines(t, "qwen3.5", a, 2) })
 	}
 	if c.Quick {
 		return

@@ -12,11 +12,7 @@ func (c Config) sandwichesCombine(t *testing.T) {
 	names := []string{"gemma4-shared-caches", "gemma3-multimodal-linear", "gemma4-experts"}
 	for i, name := range thinned(c, names, 0) {
 		a := arithmetic{[]quant.DType{quant.BF16, quant.F16}[i%2], c.Options.Eager || i == 1}
-		t.Run(name+"/"+a.name(), func(t *testing.T) {
-			c, f := c, builtIn(t, name)
-			c.Options.DType, c.Options.Eager, f.Length = string(a.dtype), a.eager, cellPrompt+cellDecoded
-			c.matchOn(c.open(t, f.checkpoint(t), cellRoom), f, c.cells(1)...)
-		})
+		t.Run(name+"/"+a.name(), func(t *testing.T) { c.familyCombines(t, name, a, 1) })
 	}
 	if !c.SkipLong {
 		c.eachLoss(t, len(losses), func(t *testing.T, turn int) *fixture { return builtIn(t, names[turn%2]) })
