@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -34,6 +35,8 @@ or log in with "hf auth login".`,
 					return err
 				case asJSON:
 					return a.printJSON(pulled)
+				case pulled.Note != "":
+					a.say("%s", strings.TrimSuffix(formatNotes([]string{pulled.Note}), "\n"))
 				}
 				return a.print(pulled.Path + "\n")
 			})

@@ -75,6 +75,8 @@ type Pulled struct {
 	// Path is the model's folder.
 	Path   string `json:"path"`
 	Commit string `json:"commit"`
+	// Note is empty, or says such things as why the cached copy stands in for the hub's.
+	Note string `json:"note,omitempty"`
 }
 
 // Pull downloads a model without loading it.
@@ -91,6 +93,6 @@ func (c *Client) Pull(ctx context.Context, req PullRequest) (*Pulled, error) {
 	sink.follow(answer.Future)
 	return await(ctx, answer.Future, release, func(s capnp.Struct) *Pulled {
 		pulled := unwrap(must(schema.Daemon_pull_Results(s).Result()))
-		return &Pulled{Path: must(pulled.Path()), Commit: must(pulled.Commit())}
+		return &Pulled{Path: must(pulled.Path()), Commit: must(pulled.Commit()), Note: must(pulled.Note())}
 	})
 }

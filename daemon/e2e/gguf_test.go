@@ -98,6 +98,23 @@ func TestAGGUFFilesTokenizerIsRefusedBeforeTheDownloadAndInADryRun(t *testing.T)
 	d.llmctl("load", "org/m-GGUF:Q6_K", "--dry-run", "--load-format", "dummy")
 }
 
+func TestAPullThatCannotReachTheHubSaysSo(t *testing.T) {
+	const name = "org/m-GGUF:Q4_K_M"
+	h, hub := newHome(t), ggufHub(t)
+	h.env = append(h.command("llmd").Env, "HF_HUB_OFFLINE=0", "HF_ENDPOINT="+hub.URL)
+	d := h.start()
+	pull := func() string {
+		out, err := d.command(filepath.Join(bin, "llmctl"), "pull", name).CombinedOutput()
+		d.ok(err)
+		return string(out)
+	}
+	folder := pull()
+	hub.Close()
+	if got := pull(); strings.Contains(folder, "Note") || !strings.HasPrefix(got, "Note: using the cached commit") || !strings.HasSuffix(got, folder) {
+		t.Errorf("pull printed %q, and without the hub %q", folder, got)
+	}
+}
+
 func TestAHubNameMayStartWithTheHubsAddress(t *testing.T) {
 	const name = "org/m-GGUF:Q4_K_M"
 	h := newHome(t)

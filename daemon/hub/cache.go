@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -22,6 +21,7 @@ import (
 //	                  blobs/HASH             the content; HASH.incomplete while it arrives
 //	                  snapshots/COMMIT/FILE  a relative link to the blob
 //	                  .no_exist/COMMIT/FILE  the commit has no such file
+//	                  .former/REVISION       llmd's own: the commits before, one to a line
 //	.locks/models--org--name/HASH.lock       flocked by whoever writes the blob
 //
 // Modes are left to the umask, as Python leaves them, so that a group can share a cache.
@@ -42,6 +42,9 @@ func (c cache) file(commit, name string) string {
 }
 func (c cache) blob(hash string) string    { return filepath.Join(c.dir, "blobs", hash) }
 func (c cache) partial(hash string) string { return c.blob(hash) + ".incomplete" }
+func (c cache) former(revision string) string {
+	return filepath.Join(c.dir, ".former", revision)
+}
 func (c cache) absence(commit, name string) string {
 	return filepath.Join(c.dir, ".no_exist", commit, name)
 }
@@ -103,40 +106,47 @@ func (c cache) model(commit string) (Snapshot, error) {
 	return snap, nil
 }
 
-// leftBehind returns the whole copy that was fetched last, among the commits that no ref names.
+// formerCommits lists what a revision stood for before llmd moved it, the latest first.
+func (c cache) formerCommits(revision string) []string {
+	data, _ := os.ReadFile(c.former(revision)) // most have never moved
+	return slices.DeleteFunc(strings.Fields(string(data)), func(line string) bool { return !commitPattern.MatchString(line) })
+}
+
+// latestModel is model for the revision's commit, or for the last before it that has the model.
 // A repository's GGUF files and safetensors share their refs, so fetching one moves them for all.
-func (c cache) leftBehind() (last Snapshot, found bool) {
-	named := map[string]bool{}
-	_ = fs.WalkDir(os.DirFS(filepath.Join(c.dir, "refs")), ".", func(revision string, _ fs.DirEntry, _ error) error {
-		named[c.commitOf(revision)] = true
-		return nil
-	})
-	var fetched time.Time
-	commits, _ := os.ReadDir(c.file("", "")) // what cannot be read is not cached
-	for _, commit := range commits {
-		snap, err := c.model(commit.Name())
-		if err != nil || named[snap.Commit] {
-			continue
-		}
-		if info, err := os.Lstat(snap.Path()); err == nil && !info.ModTime().Before(fetched) {
-			last, fetched, found = snap, info.ModTime(), true
+func (c cache) latestModel(revision string) (Snapshot, error) {
+	current, lack := c.model(c.commitOf(revision))
+	if lack == nil {
+		return current, nil
+	}
+	for _, commit := range c.formerCommits(revision) {
+		if older, err := c.model(commit); err == nil {
+			return older, nil
 		}
 	}
-	return last, found
+	return Snapshot{}, lack
 }
 
 func (c cache) setRef(revision, commit string) error {
-	if c.commitOf(revision) == commit {
+	old := c.commitOf(revision)
+	if old == commit {
 		return nil
+	} else if old != "" {
+		lines := strings.Join(slices.Insert(c.formerCommits(revision), 0, old), "\n")
+		if err := putText(c.former(revision), lines); err != nil {
+			return err
+		}
 	}
-	return replace(filepath.Join(c.dir, "refs", revision), func(temp string) error {
-		return os.WriteFile(temp, []byte(commit), 0o666)
-	})
+	return putText(filepath.Join(c.dir, "refs", revision), commit)
 }
 
 // noteAbsent saves later calls a request. A read-only cache works without it.
 func (c cache) noteAbsent(commit, name string) {
-	_ = replace(c.absence(commit, name), func(temp string) error { return os.WriteFile(temp, nil, 0o666) })
+	_ = putText(c.absence(commit, name), "")
+}
+
+func putText(path, text string) error {
+	return replace(path, func(temp string) error { return os.WriteFile(temp, []byte(text), 0o666) })
 }
 
 func (c cache) link(commit string, f file) error {

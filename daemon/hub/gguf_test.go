@@ -9,8 +9,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-
-	"golang.org/x/sys/unix"
 )
 
 func (h *fakeHub) list(w http.ResponseWriter, r *http.Request) {
@@ -108,21 +106,23 @@ func TestAModelOutlivesThePullOfAnotherTagAtALaterCommit(t *testing.T) {
 	h := newHub(t, repo)
 	first := h.pull("")
 	h.pull(":Q4_0")
-	earlier := []unix.Timeval{{Sec: 1}, {Sec: 1}}
-	if err := unix.Lutimes(filepath.Join(h.client.CacheDir, "models--org--model/snapshots", first, "m-Q4_0.gguf"), earlier); err != nil {
-		t.Fatal(err)
-	}
 	second := h.push("main", repo)
 	h.pull(":Q4_0")
-	h.push("refs/pr/1", repo)
+	// Neither another branch's commits nor one that was named by its hash may stand in for main's.
+	proposed := h.push("refs/pr/1", repo)
 	h.pull(":Q4_0@refs/pr/1")
 	h.pull(":Q5_0@refs/pr/1")
+	h.pull(":Q4_0@" + h.push("refs/pr/1", repo))
+	h.push("refs/pr/1", repo)
+	h.pull(":Q8_0@refs/pr/1")
 	third := h.push("main", repo)
 	h.pull(":Q8_0")
 
 	h.hub.Close()
 	for _, h.client.Offline = range []bool{false, true} {
-		for name, want := range map[string]string{"": first, ":Q4_0": second, ":Q8_0": third, ":Q5_0": "", ":Q4_0@" + third: "", ":Q4_0@v2": ""} {
+		for name, want := range map[string]string{
+			"": first, ":Q4_0": second, ":Q8_0": third, ":Q5_0": "", ":Q5_0@refs/pr/1": proposed, ":Q4_0@" + third: "", ":Q4_0@v2": "",
+		} {
 			if got := h.pull(name); got != want {
 				t.Errorf("%q, offline %t: got the commit %q, want %q", name, h.client.Offline, got, want)
 			}

@@ -132,17 +132,11 @@ func (c *Client) get(ctx context.Context, ref Ref, opts Options, online func(*jo
 		return Snapshot{}, err
 	}
 	cache.tag = ref.Tag
-	commit := cache.commitOf(ref.revision())
-	cached, lack := cache.model(commit)
-	if lack != nil && commit != "" && commit != ref.Revision {
-		if older, found := cache.leftBehind(); found {
-			cached, lack = older, nil
-		}
-	}
+	cached, lack := cache.latestModel(ref.revision())
 	if c.Offline {
 		if lack != nil {
 			return Snapshot{}, fmt.Errorf("%s: %w (%w); unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download it", ref, ErrOffline, lack)
-		} else if cached.Commit != commit {
+		} else if commit := cache.commitOf(ref.revision()); cached.Commit != commit {
 			cached.Notes = append(cached.Notes, fmt.Sprintf("using the cached commit %.7s of %s, as the cache lacks its files of %.7s", cached.Commit, ref, commit))
 		}
 		return cached, nil

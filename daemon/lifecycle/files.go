@@ -148,12 +148,12 @@ func (m *Manager) unchanged(ctx context.Context, j *job, loaded *Model) bool {
 }
 
 // Pulled is a model in the hub cache.
-type Pulled struct{ Dir, Commit string }
+type Pulled struct{ Dir, Commit, Note string }
 
 // Pull downloads a model, and checks and repairs the files that were cached.
 func (m *Manager) Pull(ctx context.Context, name string, say HubAccess, progress func(Progress)) (Pulled, error) {
 	snapshot, err := m.fromHub(ctx, (*hub.Client).Fetch, schema.TrimHubHost(name), say, true, progress)
-	return Pulled{Dir: snapshot.Path(), Commit: snapshot.Commit}, err
+	return Pulled{Dir: snapshot.Path(), Commit: snapshot.Commit, Note: strings.Join(snapshot.Notes, "; ")}, err
 }
 
 func (m *Manager) fromHub(ctx context.Context, get download, name string, say HubAccess, verify bool, progress func(Progress)) (hub.Snapshot, error) {

@@ -176,6 +176,7 @@ func (s *session) Pull(ctx context.Context, call schema.Daemon_pull) error {
 		build(c, r.NewOk, func(to schema.Pulled) {
 			c.note(to.SetPath(pulled.Dir))
 			c.note(to.SetCommit(pulled.Commit))
+			c.note(to.SetNote(pulled.Note))
 		})
 	})
 }
