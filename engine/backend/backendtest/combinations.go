@@ -60,7 +60,9 @@ func (c Config) everythingCombines(t *testing.T) {
 		arithmetics = append(arithmetics, arithmetic{quant.BF16, false}, arithmetic{quant.F16, false})
 	}
 	t.Run("sandwiches", c.sandwichesCombine)
-	t.Run("phi", func(t *testing.T) { c.familyCombines(t, "phi3-long-window", arithmetic{quant.BF16, c.Options.Eager}, 1) })
+	t.Run("phi", func(t *testing.T) {
+		c.familyCombines(t, "phi3-long-window", arithmetic{quant.BF16, c.Options.Eager}, 1)
+	})
 	for i, s := range c.stacks() {
 		t.Run(s.name(), func(t *testing.T) {
 			weights := map[*layer][]quant.Matrix{}

@@ -108,7 +108,9 @@ func (c Config) opensOnImage(t *testing.T) {
 		t.Run(name, func(t *testing.T) { c.openOnImage(t, prepare(t)) })
 	}
 	for _, name := range thinned(c, []string{"qwen3.5-moe", "gpt-oss", "gemma3", "gemma4-shared-caches", "phi4-mini-partial"}, 0) {
-		t.Run(name, func(t *testing.T) { c.openOnImage(t, c.prepare(t, builtIn(t, name).checkpoint(t), model.Options{}, room)) })
+		t.Run(name, func(t *testing.T) {
+			c.openOnImage(t, c.prepare(t, builtIn(t, name).checkpoint(t), model.Options{}, room))
+		})
 	}
 }
 
