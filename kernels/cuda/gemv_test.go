@@ -79,3 +79,14 @@ func TestAChainOfProductsGivesWhatEachGivesAlone(t *testing.T) {
 		}
 	}
 }
+
+// The row is long enough for every warp's ring to go round.
+func TestEveryLayoutMatchesTheReferenceForALoneRow(t *testing.T) {
+	eachType(t, func(r *rig) {
+		for i, example := range quant.ExampleLayouts() {
+			r.checkProduct(productCase{
+				by: choose.Gemv, rows: 1, n: 16, k: 8320, output: cuda.AddToFloat, ordered: i%3 == 0, layouts: []quant.Example{example},
+			})
+		}
+	})
+}
