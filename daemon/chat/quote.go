@@ -2,10 +2,7 @@ package chat
 
 import (
 	"encoding/json/jsontext"
-	"errors"
-	"io"
 	"slices"
-	"strings"
 
 	"github.com/llmd/llmd/daemon/reply"
 )
@@ -33,26 +30,15 @@ func (r Request) Quoted(quote func(string) string) Request {
 
 // quoteJSON quotes each string as a template will see it, without its escapes. What is not JSON is one text.
 func quoteJSON(text string, quote func(string) string) string {
-	var quoted strings.Builder
-	done := 0
-	for dec := jsontext.NewDecoder(strings.NewReader(text), jsontext.AllowDuplicateNames(true)); ; {
-		if dec.PeekKind() != '"' {
-			if _, err := dec.ReadToken(); errors.Is(err, io.EOF) {
-				return quoted.String() + text[done:]
-			} else if err != nil {
-				return quote(text)
-			}
-			continue
-		}
-		spelled, err := dec.ReadValue()
-		if err != nil {
-			return quote(text)
-		}
+	quoted, isJSON := replaceInJSON(text, '"', func(spelled string) string {
 		plain, _ := jsontext.AppendUnquote(nil, spelled) // the decoder has checked it
 		if changed := quote(string(plain)); len(changed) != len(plain) {
-			end := int(dec.InputOffset())
-			quoted.WriteString(text[done:end-len(spelled)] + reply.Quote(changed))
-			done = end
+			return reply.Quote(changed)
 		}
+		return spelled
+	})
+	if !isJSON {
+		return quote(text)
 	}
+	return quoted
 }

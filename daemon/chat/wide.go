@@ -1,7 +1,6 @@
 package chat
 
 import (
-	"encoding/json/jsontext"
 	"errors"
 	"math/rand/v2"
 	"strconv"
@@ -24,22 +23,19 @@ func (s standIns) narrow(r *Request) {
 }
 
 func (s standIns) narrowJSON(text string) string {
-	var narrowed strings.Builder
-	done := 0
-	for dec := jsontext.NewDecoder(strings.NewReader(text), jsontext.AllowDuplicateNames(true)); ; {
-		token, err := dec.ReadToken()
-		if err != nil {
-			return narrowed.String() + text[done:]
-		} else if token.Kind() != '0' || !isWide(token.String()) {
-			continue
-		}
-		digits, end := strings.TrimPrefix(token.String(), "-"), int(dec.InputOffset())
-		if s[digits] == "" {
-			s[digits] = strconv.FormatInt(1e18+rand.Int64N(8e18), 10) // 19 digits, which no text holds by chance
-		}
-		narrowed.WriteString(text[done:end-len(digits)] + s[digits])
-		done = end
+	narrowed, _ := replaceInJSON(text, '0', s.standIn)
+	return narrowed
+}
+
+func (s standIns) standIn(number string) string {
+	if !isWide(number) {
+		return number
 	}
+	digits := strings.TrimPrefix(number, "-")
+	if s[digits] == "" {
+		s[digits] = strconv.FormatInt(1e18+rand.Int64N(8e18), 10) // 19 digits, which no text holds by chance
+	}
+	return strings.TrimSuffix(number, digits) + s[digits]
 }
 
 func isWide(number string) bool {
