@@ -142,6 +142,10 @@ func (c Config) threeGroupsOverTwoRanks(t *testing.T) {
 
 // familiesSplit covers tied tables, biases, head norms, windows, one KV head for all, and sums past float16's range.
 func (c Config) familiesSplit(t *testing.T) {
+	smallExperts := split{4, 2}
+	if c.Kind == plan.CUDA {
+		smallExperts.tensor = 2 // a card needs 16 of an expert's 32 inner columns
+	}
 	cases := []struct {
 		name string
 		by   split
@@ -153,7 +157,7 @@ func (c Config) familiesSplit(t *testing.T) {
 		{"mixtral", split{4, 1}}, {"qwen3-moe", split{3, 2}}, {"qwen3-moe-stacked-partly-dense", split{2, 3}}, {"gpt-oss", split{4, 1}},
 		{"phi3-long-window", split{2, 1}}, {"phi4-mini-partial", split{2, 2}},
 		{"gemma3", split{2, 3}}, {"gemma3-multimodal-linear", split{3, 1}},
-		{"gemma4-experts", split{2, 2}}, {"gemma4-unified-wide-heads", split{2, 1}},
+		{"gemma4-experts", smallExperts}, {"gemma4-unified-wide-heads", split{2, 1}},
 	}
 	if c.SkipLong {
 		cases = cases[:3]
