@@ -52,6 +52,10 @@ func (c console) say(format string, args ...any) {
 	_, _ = fmt.Fprintln(c.stderr, printable(fmt.Sprintf(format, args...)))
 }
 
+func (c console) sayNotes(notes ...string) {
+	c.say("%s", strings.TrimSuffix(formatNotes(notes), "\n"))
+}
+
 // aside writes a model's thinking to stderr.
 func (c console) aside(text string) { _, _ = io.WriteString(c.stderr, printable(text)) }
 

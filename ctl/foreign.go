@@ -115,7 +115,7 @@ func (a *app) addForeignFlags(cmd *cobra.Command) {
 			err = checkArgs(cmd, args)
 		}
 		if err == nil && notes != nil {
-			a.say("%s", strings.TrimSuffix(formatNotes(notes), "\n"))
+			a.sayNotes(notes...)
 		}
 		return err
 	}

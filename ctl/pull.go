@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -36,7 +35,7 @@ or log in with "hf auth login".`,
 				case asJSON:
 					return a.printJSON(pulled)
 				case pulled.Note != "":
-					a.say("%s", strings.TrimSuffix(formatNotes([]string{pulled.Note}), "\n"))
+					a.sayNotes(pulled.Note)
 				}
 				return a.print(pulled.Path + "\n")
 			})

@@ -74,24 +74,23 @@ func ReadJSON(path string, targets ...any) error {
 		member, _ := json.Marshal(map[string]json.RawMessage{key: object[key]})
 		for _, target := range targets {
 			if json.Unmarshal(member, target) != nil {
-				return Errorf(ErrDamaged, "%s holds a value of the wrong type, %.200s; correct it or download it again", path, narrowed(key, object[key], target))
+				return Errorf(ErrDamaged, "%s holds a value of the wrong type, %.200s; correct it or download it again", path, narrowed(member, key, object[key], target))
 			}
 		}
 	}
 	return nil
 }
 
-// narrowed returns a member that target refuses. Of an object, such as text_config, it keeps just the key at fault.
-func narrowed(key string, value json.RawMessage, target any) []byte {
+// narrowed takes a member that target refuses. Of an object, such as text_config, it keeps just the key at fault.
+func narrowed(member []byte, key string, value json.RawMessage, target any) []byte {
 	var inner map[string]json.RawMessage
 	_ = json.Unmarshal(value, &inner) // any other value has no keys
 	for _, name := range slices.Sorted(maps.Keys(inner)) {
-		member, _ := json.Marshal(map[string]map[string]json.RawMessage{key: {name: inner[name]}})
-		if json.Unmarshal(member, target) != nil {
-			return member
+		part, _ := json.Marshal(map[string]map[string]json.RawMessage{key: {name: inner[name]}})
+		if json.Unmarshal(part, target) != nil {
+			return part
 		}
 	}
-	member, _ := json.Marshal(map[string]json.RawMessage{key: value})
 	return member
 }
 

@@ -275,7 +275,7 @@ struct PullResult {
 struct Pulled {
   path @0 :Text;    # The model's folder in the daemon's cache.
   commit @1 :Text;
-  note @2 :Text;    # Empty, or such as why the cached copy stands in for the hub's.
+  note @2 :Text;    # Empty, or a remark, such as why the cached copy stands in for the hub's.
 }
 
 struct UnloadResult {

@@ -112,15 +112,15 @@ func (c cache) formerCommits(revision string) []string {
 	return slices.DeleteFunc(strings.Fields(string(data)), func(line string) bool { return !commitPattern.MatchString(line) })
 }
 
-// latestModel is model for the revision's commit, or for the last before it that has the model.
+// latestModel is model for the commit that a revision stands for, or for the last before it that has the model.
 // A repository's GGUF files and safetensors share their refs, so fetching one moves them for all.
-func (c cache) latestModel(revision string) (Snapshot, error) {
-	current, lack := c.model(c.commitOf(revision))
+func (c cache) latestModel(revision, commit string) (Snapshot, error) {
+	current, lack := c.model(commit)
 	if lack == nil {
 		return current, nil
 	}
-	for _, commit := range c.formerCommits(revision) {
-		if older, err := c.model(commit); err == nil {
+	for _, former := range c.formerCommits(revision) {
+		if older, err := c.model(former); err == nil {
 			return older, nil
 		}
 	}

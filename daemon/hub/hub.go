@@ -132,11 +132,12 @@ func (c *Client) get(ctx context.Context, ref Ref, opts Options, online func(*jo
 		return Snapshot{}, err
 	}
 	cache.tag = ref.Tag
-	cached, lack := cache.latestModel(ref.revision())
+	commit := cache.commitOf(ref.revision())
+	cached, lack := cache.latestModel(ref.revision(), commit)
 	if c.Offline {
 		if lack != nil {
 			return Snapshot{}, fmt.Errorf("%s: %w (%w); unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download it", ref, ErrOffline, lack)
-		} else if commit := cache.commitOf(ref.revision()); cached.Commit != commit {
+		} else if cached.Commit != commit {
 			cached.Notes = append(cached.Notes, fmt.Sprintf("using the cached commit %.7s of %s, as the cache lacks its files of %.7s", cached.Commit, ref, commit))
 		}
 		return cached, nil
